@@ -36,6 +36,7 @@ def write_table(frazil: Frazil, keys: int) -> None:
     assert frazil.warehouse
     frazil.warehouse.mkdir()
     catalog = SqlCatalog("frazil", uri=f"sqlite:///{frazil.warehouse}/catalog.db", warehouse=frazil.warehouse.as_uri())
+    frazil.configure(defaults={"adopt": True})
     catalog.create_namespace(TABLE.split(".")[0])
     table = catalog.create_table(TABLE, SCHEMA)
     query = f"SELECT {ROW} FROM (SELECT range AS id, 0 AS version FROM range(?, ?))"

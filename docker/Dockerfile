@@ -15,7 +15,8 @@ FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /frazil /usr/local/bin/frazil
 USER 65532:65532
 WORKDIR /home/nonroot
-# Beyond loopback the API is read-only until it is given a token.
+# Only the probes and the metrics answer without the token. Set api.token, or fetch the one that Frazil makes:
+#   docker cp CONTAINER:/tmp/frazil/api-token .
 ENV FRAZIL_LISTEN=0.0.0.0:8083 FRAZIL_STATE_DIR=/tmp/frazil
 EXPOSE 8083
 ENTRYPOINT ["/usr/local/bin/frazil"]

@@ -94,6 +94,8 @@ services:
     environment:
       <<: *s3-keys
       FRAZIL_CONFIG: /etc/frazil/frazil.toml
+      # The password of the status page and the API, with any user name. Export FRAZIL_API_TOKEN for one of your own.
+      API_TOKEN: ${FRAZIL_API_TOKEN:-token-for-trying-out}
     volumes:
       - ./compose/frazil.toml:/etc/frazil/frazil.toml:ro
     ports: ["127.0.0.1:8083:8083"]

@@ -21,6 +21,7 @@ mod pipeline;
 mod publish;
 mod safeguard;
 mod source;
+mod state_dir;
 mod table;
 
 #[cfg(feature = "floor")]

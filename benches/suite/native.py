@@ -58,8 +58,8 @@ def frazil(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]
     """The command without its source."""
     own = [f"naming.table={NAMESPACE}.{{table}}"]
     if workload.base:
-        # Another program wrote the table, so these two are off unless asked for.
-        own += ["maintenance.expire=true", "maintenance.orphans=true"]
+        # Another program wrote the table, so these are off unless asked for.
+        own += ["defaults.adopt=true", "maintenance.expire=true", "maintenance.orphans=true"]
         own += [f"memory.limit={MEMORY_LIMIT_MIB * -(-workload.base.rows // KEYS_WITHIN_LIMIT)}MiB"]
     if not workload.compact:
         own += ["maintenance.compact=false"]

@@ -15,6 +15,7 @@ data:
     limit = "768MiB"
 
     [api]
+    # All workers share it. Only the probes and the metrics answer without it.
     token = "${env:API_TOKEN}"
     # A connector may refer to the secret's keys that begin like this.
     allow_env = ["CONNECTOR_*"]

@@ -28,7 +28,7 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: A worker is not ready. Its /readyz says why.
+          summary: A worker is not ready. Its /readyz says why, if asked with the API's token.
 
       # Keep this well above the longest commit interval.
       - alert: FrazilTableBehind

@@ -18,10 +18,27 @@ use crate::config::ApiSettings;
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                               connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-pub async fn guard(State(host): State<Arc<Host>>, request: Request, next: Next) -> Response {
-    let admitted = admit(&host.settings, host.address.ip().is_loopback(), request.method(), request.headers());
-    let mut response = match admitted {
-        Ok(()) => in_connect_form(next.run(request).await).await,
+/// Orchestrators and scrapers ask these without credentials, so they show no error's text.
+const OPEN_PATHS: [&str; 5] = ["/healthz", "/readyz", "/health", "/health/", "/metrics"];
+
+/// Whether the request may be told causes.
+#[derive(Clone, Copy)]
+pub struct MayRead(pub bool);
+
+struct Server<'a> {
+    settings: &'a ApiSettings,
+    token: &'a str,
+    on_loopback: bool,
+}
+
+pub async fn guard(State(host): State<Arc<Host>>, mut request: Request, next: Next) -> Response {
+    let server =
+        Server { settings: &host.settings, token: &host.token.value, on_loopback: host.address.ip().is_loopback() };
+    let mut response = match admit(&server, request.method(), request.uri().path(), request.headers()) {
+        Ok(may_read) => {
+            request.extensions_mut().insert(may_read);
+            in_connect_form(next.run(request).await).await
+        }
         Err(failure) => failure.into_response(),
     };
     let headers = response.headers_mut();
@@ -31,7 +48,8 @@ pub async fn guard(State(host): State<Arc<Host>>, request: Request, next: Next) 
     response
 }
 
-fn admit(settings: &ApiSettings, on_loopback: bool, method: &Method, headers: &HeaderMap) -> Answer<()> {
+fn admit(server: &Server<'_>, method: &Method, path: &str, headers: &HeaderMap) -> Answer<MayRead> {
+    let Server { settings, token, on_loopback } = *server;
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
     let forbidden = |why: &str| Err(Failure::new(StatusCode::FORBIDDEN, why));
     // A site whose name is made to resolve to this address is, to a browser, not another site.
@@ -48,16 +66,17 @@ fn admit(settings: &ApiSettings, on_loopback: bool, method: &Method, headers: &H
     if other_site || other_origin {
         return forbidden("requests from other web pages are refused");
     }
-    match &settings.token {
-        _ if reads => Ok(()),
-        Some(token) if text("authorization").is_some_and(|given| presents(given, token)) => Ok(()),
-        Some(_) => Err(Failure::new(
-            StatusCode::UNAUTHORIZED,
-            "this needs `api.token`, as a bearer token or as the password of any user",
-        )),
-        None if on_loopback || settings.unauthenticated => Ok(()),
-        None => forbidden("this server is read-only; set `api.token`, or `api.unauthenticated = true`"),
+    let has_token = text("authorization").is_some_and(|given| presents(given, token));
+    let may_read = has_token || (on_loopback && settings.token.is_none());
+    if has_token || (reads && (may_read || OPEN_PATHS.contains(&path))) {
+        return Ok(MayRead(may_read));
     }
+    let which =
+        if settings.token.is_some() { "`api.token`" } else { "the token in the state directory's file api-token" };
+    Err(Failure::new(
+        StatusCode::UNAUTHORIZED,
+        format!("this needs {which}, as a bearer token or as the password of any user"),
+    ))
 }
 
 fn is_known_host(host: &str, known: &[String]) -> bool {
@@ -91,16 +110,20 @@ mod tests {
         for &(name, value) in headers {
             map.insert(name, HeaderValue::from_str(value).unwrap());
         }
-        admit(settings, on_loopback, method, &map).map_or_else(|failure| failure.status.as_u16(), |()| 200)
+        admit(&Server { settings, token: TOKEN, on_loopback }, method, "/status", &map)
+            .map_or_else(|failure| failure.status.as_u16(), |_| 200)
     }
 
     #[test]
-    fn beyond_loopback_a_change_needs_a_token_or_an_opt_out() {
-        let plain = ApiSettings::default();
-        assert_eq!(status(&plain, true, &Method::PUT, &[]), 200);
-        assert_eq!(status(&plain, false, &Method::GET, &[("host", "frazil:8083")]), 200);
-        assert_eq!(status(&plain, false, &Method::PUT, &[]), 403);
-        assert_eq!(status(&ApiSettings { unauthenticated: true, ..plain }, false, &Method::PUT, &[]), 200);
+    fn without_the_token_only_a_local_default_server_can_be_read() {
+        let (plain, with_token) =
+            (ApiSettings::default(), ApiSettings { token: Some(TOKEN.into()), ..ApiSettings::default() });
+        assert_eq!(status(&plain, true, &Method::GET, &[]), 200);
+        assert_eq!(status(&plain, true, &Method::PUT, &[]), 401);
+        assert_eq!(status(&plain, false, &Method::GET, &[("host", "frazil:8083")]), 401);
+        assert_eq!(status(&with_token, true, &Method::GET, &[]), 401);
+        let server = Server { settings: &plain, token: TOKEN, on_loopback: false };
+        assert!(matches!(admit(&server, &Method::GET, "/readyz", &HeaderMap::new()), Ok(MayRead(false))));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::answer::{Answer, Failure};
 use super::ledger::{Change, Ledger};
 use super::picture::Picture;
-use super::{Connector, Loader, Order};
+use super::{Connector, Loader, Order, Token};
 use crate::config::ApiSettings;
 use crate::error::{Error, Result};
 use crate::observe::{metrics, safe_line};
@@ -35,6 +35,7 @@ struct Store {
 
 pub struct Host {
     pub settings: ApiSettings,
+    pub token: Token,
     pub address: SocketAddr,
     pub worker_id: String,
     pub metrics: PrometheusHandle,
@@ -46,10 +47,11 @@ pub struct Host {
 }
 
 impl Host {
-    fn new(settings: &ApiSettings, address: SocketAddr, shutdown: &CancellationToken) -> Result<Self> {
+    fn new(settings: &ApiSettings, token: Token, address: SocketAddr, shutdown: &CancellationToken) -> Result<Self> {
         let machine = std::env::var("HOSTNAME").ok().filter(|_| address.ip().is_unspecified());
         Ok(Self {
             settings: settings.clone(),
+            token,
             address,
             worker_id: machine.map_or_else(|| address.to_string(), |machine| format!("{machine}:{}", address.port())),
             metrics: metrics::install()?,
@@ -60,21 +62,27 @@ impl Host {
         })
     }
 
-    pub fn of_one(settings: &ApiSettings, address: SocketAddr, connector: &Arc<Connector>) -> Result<Self> {
+    pub fn of_one(
+        settings: &ApiSettings,
+        token: Token,
+        address: SocketAddr,
+        connector: &Arc<Connector>,
+    ) -> Result<Self> {
         let connectors = BTreeMap::from([(connector.name.clone(), connector.clone())]);
         let roster = Mutex::new(Roster { connectors, is_loaded: true, ..Roster::default() });
-        Ok(Self { roster, ..Self::new(settings, address, &connector.ended)? })
+        Ok(Self { roster, ..Self::new(settings, token, address, &connector.ended)? })
     }
 
     pub fn of_topic(
         settings: &ApiSettings,
+        token: Token,
         address: SocketAddr,
         topic: ConfigTopic,
         loader: Loader,
         shutdown: &CancellationToken,
     ) -> Result<Self> {
         let store = Mutex::new(Store { topic, ledger: Ledger::default() });
-        Ok(Self { loader: Some(loader), store: Some(store), ..Self::new(settings, address, shutdown)? })
+        Ok(Self { loader: Some(loader), store: Some(store), ..Self::new(settings, token, address, shutdown)? })
     }
 
     fn roster(&self) -> MutexGuard<'_, Roster> {

@@ -14,6 +14,7 @@ mod plugins;
 mod posted;
 mod status;
 pub mod tables;
+mod token;
 mod trend;
 
 use std::io::ErrorKind;
@@ -30,6 +31,7 @@ pub use self::connector::{Connector, Order, Phase, Target};
 pub use self::host::Host;
 pub use self::monitor::Monitor;
 pub use self::posted::Loader;
+pub use self::token::Token;
 use crate::config::Listen;
 use crate::error::{Error, Result};
 
@@ -58,12 +60,9 @@ pub async fn bind(listen: Listen, may_move: bool) -> Result<(TcpListener, Socket
 /// Serves until the process ends, so that probes and metrics also answer during the last commits.
 pub fn start(listener: TcpListener, host: &Arc<Host>) {
     tracing::info!("serving the API and the status page at http://{}", host.address);
-    if !host.address.ip().is_loopback() && host.settings.token.is_none() {
-        if host.settings.unauthenticated {
-            tracing::warn!("anyone who reaches {} can change the connectors", host.address);
-        } else {
-            tracing::info!("the API is read-only, since it is not on loopback and `api.token` is not set");
-        }
+    if let Some(file) = &host.token.file {
+        let what = if host.address.ip().is_loopback() { "changes need" } else { "the page and the API need" };
+        tracing::info!("{what} the token in {}, as a bearer token or as any user's password", file.display());
     }
     let (router, metrics) = (router(host.clone()), host.metrics.clone());
     tokio::spawn(async move {

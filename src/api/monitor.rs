@@ -17,9 +17,9 @@ use crate::error::{Error, Result};
 use crate::observe::safe_line;
 use crate::pipeline::routes;
 use crate::source::{Cluster, View};
+use crate::table::Table;
 use crate::table::catalog::{self, Access, Catalog};
 use crate::table::profile::Profile;
-use crate::table::{Table, Usage};
 
 /// A table that has all of its topics' records changes only by maintenance.
 const IDLE_RELOAD: Duration = Duration::from_secs(60);
@@ -170,7 +170,7 @@ async fn patiently<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 async fn load(catalog: &Arc<dyn Catalog>, config: &Config, name: &TableName) -> Result<Option<Digest>> {
-    let Some(table) = Table::load(catalog, name, &Usage::of(&config.settings_of(name))).await? else { return Ok(None) };
+    let Some(table) = Table::load(catalog, name, &config.settings_of(name)).await? else { return Ok(None) };
     let profile = Profile::of(table.metadata()).ok().flatten();
     Ok(profile.map(|profile| Digest::of(&table, &profile, config.commit_interval)))
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::guard::MayRead;
 use super::picture::{Picture, Watched};
 use super::{Host, gauges};
 use crate::clock;
@@ -33,9 +34,16 @@ pub async fn root(State(host): State<Arc<Host>>, headers: HeaderMap) -> Response
     Json(identity).into_response()
 }
 
+fn told(problem: String, MayRead(may_read): MayRead) -> String {
+    if may_read { problem } else { "not ready; a request with the token is told why".to_owned() }
+}
+
 /// Connect's route, which is about the worker and not about its connectors.
-pub async fn health(State(host): State<Arc<Host>>) -> (StatusCode, Json<Value>) {
-    let (code, status, message) = match host.problem() {
+pub async fn health(
+    State(host): State<Arc<Host>>,
+    Extension(may_read): Extension<MayRead>,
+) -> (StatusCode, Json<Value>) {
+    let (code, status, message) = match host.problem().map(|problem| told(problem, may_read)) {
         None => (StatusCode::OK, "healthy", "the worker is ready for requests".to_owned()),
         Some(problem) if host.connectors().is_err() => (StatusCode::SERVICE_UNAVAILABLE, "starting", problem),
         Some(problem) => (StatusCode::INTERNAL_SERVER_ERROR, "unhealthy", problem),
@@ -48,12 +56,12 @@ pub async fn alive() -> &'static str {
     "ok\n"
 }
 
-pub async fn ready(State(host): State<Arc<Host>>) -> (StatusCode, String) {
+pub async fn ready(State(host): State<Arc<Host>>, Extension(may_read): Extension<MayRead>) -> (StatusCode, String) {
     let problems = host.problems(&host.pictures());
     if problems.is_empty() {
         (StatusCode::OK, "ok\n".to_owned())
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", problems.join("\n")))
+        (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", told(problems.join("\n"), may_read)))
     }
 }
 

@@ -14,7 +14,7 @@ use base64::prelude::BASE64_STANDARD;
 use super::number::{Digits, exact_double, long_as_double, signed_from_bytes, special_double};
 use super::time::{NANOS_PER_DAY, parse_time_nanos, parse_timestamp_nanos};
 use super::{Column, FIELD_ID, Kind, Unit, render};
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result};
 
 /// Struct fields are matched by id where both sides have one, and by name otherwise.
 /// `unit` says what a whole number counts when it becomes a time.
@@ -66,9 +66,10 @@ pub fn cast(array: &ArrayRef, to: &Kind, unit: Unit) -> Result<ArrayRef> {
         }
         (from, _) if is_plain_widening(from, &target) => convert(array, &target),
         (DataType::Int64, Kind::Double) => {
-            let doubles = array.as_primitive::<Int64Type>().iter().map(|cell| {
-                cell.map(|value| long_as_double(value).ok_or_else(|| inexact(&value.to_string(), to))).transpose()
-            });
+            let doubles = array
+                .as_primitive::<Int64Type>()
+                .iter()
+                .map(|cell| cell.map(|value| long_as_double(value).ok_or_else(|| inexact(to))).transpose());
             Ok(Arc::new(doubles.collect::<Result<Float64Array>>()?))
         }
         (from, _) => {
@@ -87,7 +88,8 @@ fn is_same_field(field: &Field, column: &Column) -> bool {
 }
 
 fn convert(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
-    Ok(cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })?)
+    // Arrow's own message quotes the value.
+    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() }).map_err(|_| inexact(to))
 }
 
 /// Conversions that Arrow makes without loss, or refuses.
@@ -136,8 +138,8 @@ fn kind_of(arrow: &DataType) -> Option<Kind> {
     })
 }
 
-fn inexact(text: &str, to: &Kind) -> Error {
-    Error::stop(format!("the value {:?} is not exact as {to}", excerpt(text, 40)))
+fn inexact(to: &dyn std::fmt::Display) -> Error {
+    Error::stop(format!("a value is not exact as {to}"))
 }
 
 /// The slow way, for a column that a setting or a surprising value gives another type.
@@ -147,7 +149,7 @@ fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<
         to: &Kind,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<A> {
-        texts.iter().map(|cell| cell.map(|text| parse(text).ok_or_else(|| inexact(text, to))).transpose()).collect()
+        texts.iter().map(|cell| cell.map(|text| parse(text).ok_or_else(|| inexact(to))).transpose()).collect()
     }
     let integers =
         |parse: &dyn Fn(&str) -> Option<i128>| each::<_, Int64Array>(texts, to, |text| parse(text)?.try_into().ok());

@@ -23,14 +23,14 @@ use crate::table::{Edit, Entry, Table, profile};
 
 /// With part of the main table's UUID, so that a table that is dropped and made again gets a new changelog.
 pub fn name_of(main: &Table) -> TableName {
-    let branch = if main.usage.branch == "main" { String::new() } else { format!("_{}", main.usage.branch) };
+    let branch = if main.branch() == "main" { String::new() } else { format!("_{}", main.branch()) };
     let mut name = portable(&format!("{}{branch}", main.name));
     name.truncate(200);
     TableName::new(INTERNAL_NAMESPACE, &format!("{name}_{:08x}", main.metadata().uuid().as_fields().0))
 }
 
 pub async fn load(main: &Table) -> Result<Option<Table>> {
-    Table::load(main.catalog(), &name_of(main), &main.usage.clone().on_main()).await
+    Table::load(main.catalog(), &name_of(main), &main.settings().for_internal_table()).await
 }
 
 /// Whether the main table's cut lies in the changelog's range.
@@ -106,7 +106,7 @@ async fn create(main: &Table) -> Result<Table> {
     Table::create(
         main.catalog(),
         &name_of(main),
-        &main.usage.clone().on_main(),
+        &main.settings().for_internal_table(),
         NewTable { schema, spec: UnboundPartitionSpec::default(), version, properties },
     )
     .await

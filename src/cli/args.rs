@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::connect::{is_connector_file, look_up};
+use crate::config::connect::is_connector_file;
 use crate::config::{Config, Document, PublishFormat};
 use crate::error::{Error, Result};
 use crate::observe;
@@ -197,6 +197,19 @@ pub enum Command {
         #[command(flatten)]
         flags: JobFlags,
     },
+    /// Remove the stored values of a table's excluded columns, with all its older snapshots
+    Purge {
+        /// The table, as namespace.table
+        table: String,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Make this catalog the owner of a table's files, after it was moved or restored; any other is refused from then on
+    Claim {
+        /// The table, as namespace.table
+        table: String,
+    },
     /// Show which engine reads which delete format
     Readers,
     /// Print a shell's completion script
@@ -269,12 +282,6 @@ impl JobFlags {
     }
 }
 
-fn read_document(path: &Path) -> Result<Document> {
-    let bytes =
-        std::fs::read(path).map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
-    Document::parse(&bytes).map_err(|error| error.at(path.display()))
-}
-
 impl Common {
     /// The flag stands for its setting, and `--set` still outranks it.
     pub fn listen_as(&mut self, server: &Server) {
@@ -285,7 +292,7 @@ impl Common {
 
     /// The file, under the environment, under the flags.
     pub fn document(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Document> {
-        self.with_flags(file.or(self.config.as_deref()).map(read_document).transpose()?.unwrap_or_default(), flags)
+        self.with_flags(file.or(self.config.as_deref()).map(Document::read).transpose()?.unwrap_or_default(), flags)
     }
 
     pub fn connector_file<'a>(&'a self, file: Option<&'a Path>) -> Option<&'a Path> {
@@ -295,7 +302,7 @@ impl Common {
     /// The TOML file of `--config`, where the command's argument is a connector.
     pub fn under_connector(&self) -> Result<Document> {
         let file = self.config.as_deref().filter(|path| !is_connector_file(path));
-        Ok(file.map(read_document).transpose()?.unwrap_or_default())
+        Ok(file.map(Document::read).transpose()?.unwrap_or_default())
     }
 
     pub fn with_flags(&self, mut document: Document, flags: &JobFlags) -> Result<Document> {
@@ -323,6 +330,16 @@ impl Common {
     }
 
     pub fn config_with(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Arc<Config>> {
+        // TOML can lie under a connector's file. In any other pair, one would be ignored with all its rules.
+        if let (Some(file), Some(other)) = (file, self.config.as_deref())
+            && file != other
+            && (is_connector_file(other) || !is_connector_file(file))
+        {
+            let (file, other) = (file.display(), other.display());
+            return Err(Error::usage(format!(
+                "both {file} and {other} (--config or FRAZIL_CONFIG) are given; name one"
+            )));
+        }
         match self.connector_file(file) {
             Some(connector) => super::convert::config_of_connector(self, connector, flags),
             None => finish(self.document(file, flags)?),
@@ -331,7 +348,12 @@ impl Common {
 }
 
 pub fn finish(mut document: Document) -> Result<Arc<Config>> {
-    document.resolve(&look_up)?;
+    document.resolve()?;
+    validate(document)
+}
+
+/// For a document whose references are filled in.
+pub fn validate(document: Document) -> Result<Arc<Config>> {
     document.secrets().iter().for_each(|secret| observe::keep_secret(secret));
     Config::from_document(document).map(Arc::new)
 }

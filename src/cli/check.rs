@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use super::output::print;
 use super::run::find_topics;
-use crate::change::{ChangeBatch, Records, TopicPartition};
+use crate::change::TopicPartition;
 use crate::clock;
 use crate::config::{CatalogKind, Config, Mode, TableName};
-use crate::coordinator::{Coordinator, setup};
+use crate::coordinator::{Coordinator, exclusion, setup};
 use crate::decode::{Decoder, Fault};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::safe_line;
-use crate::pipeline::routes;
-use crate::source::{Cluster, Delivery, DumpSource, Inbox, KafkaSource, Registry, Source, Topics};
+use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, routes};
+use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics};
 use crate::table::catalog::{self, Access, Catalog};
 use crate::table::state::State;
 use crate::table::storage::Store;
@@ -35,19 +35,19 @@ impl Findings {
     }
 }
 
-enum Sampler {
+enum Input {
     Kafka(Arc<Cluster>),
-    Dump(DumpSource),
+    Dump(Arc<DumpSource>),
 }
 
-impl Sampler {
+impl Input {
     async fn open(
         config: &Arc<Config>,
         dump: Option<&Path>,
         findings: &mut Findings,
     ) -> Result<Option<(Self, Topics)>> {
         if let Some(path) = dump {
-            let dump = DumpSource::open(path, config)?;
+            let dump = Arc::new(DumpSource::open(path, config)?);
             let topics = dump.view().borrow().topics.clone();
             findings.note("dump", dump.flaw.clone().map_or(Ok(((), format!("{} topics", topics.len()))), Err))?;
             return Ok(Some((Self::Dump(dump), topics)));
@@ -69,22 +69,10 @@ impl Sampler {
         Ok(Some((Self::Kafka(cluster), topics)))
     }
 
-    async fn sample(&self, at: &TopicPartition) -> Result<Records> {
+    fn sampler(&self) -> Arc<dyn Sampler> {
         match self {
-            Self::Kafka(cluster) => {
-                let (cluster, at) = (cluster.clone(), at.clone());
-                tokio::task::spawn_blocking(move || KafkaSource::sample(&cluster, &at, SAMPLE_RECORDS)).await?
-            }
-            Self::Dump(dump) => {
-                let mut inbox = Inbox::new(1);
-                dump.read(at, None, &inbox.outbox);
-                let delivery = inbox.receive().await;
-                dump.stop(at);
-                match delivery {
-                    Delivery::Chunk(chunk) => Ok(chunk.records.unpack().into_records()),
-                    Delivery::Failed { cause, .. } => Err(cause),
-                }
-            }
+            Self::Kafka(cluster) => Arc::new(cluster.clone()),
+            Self::Dump(dump) => dump.clone(),
         }
     }
 }
@@ -93,23 +81,25 @@ struct Checker {
     config: Arc<Config>,
     catalog: Arc<dyn Catalog>,
     registry: Option<Registry>,
-    sampler: Sampler,
+    input: Input,
     topics: Topics,
+    exclusions: ExclusionCheck,
 }
 
 impl Checker {
     /// None for one of Debezium's own topics.
-    async fn decode(&self, coordinator: &Coordinator, topic: &Arc<str>) -> Result<Option<Vec<ChangeBatch>>> {
+    async fn decode(&self, coordinator: &Coordinator, topic: &Arc<str>) -> Result<Option<Decoder>> {
         let mut decoder = Decoder::new(coordinator.decoder_options()?);
-        if let Some((&partition, _)) = self.topics[topic].partitions.iter().find(|(_, held)| !held.is_empty()) {
+        if let Some((&partition, held)) = self.topics[topic].partitions.iter().find(|(_, held)| !held.is_empty()) {
             let at = TopicPartition { topic: topic.clone(), partition };
-            for record in self.sampler.sample(&at).await?.iter() {
+            for record in self.input.sampler().sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
                 while let Err(fault) = decoder.decode(&at, &record) {
                     let cause = match (fault, &self.registry) {
                         (Fault::NeedsSchema(id), Some(registry)) => {
                             decoder.learn(id, registry.fetch(id).await?.as_ref().map_err(String::as_str));
                             continue;
                         }
+                        (Fault::Refused(cause), _) => cause,
                         (Fault::Bad(cause), _) => {
                             format!("{cause}; with errors.tolerance = \"all\" such records go to the dead letters")
                         }
@@ -119,12 +109,12 @@ impl Checker {
                 }
             }
         }
-        Ok((!decoder.is_control()).then_some(decoder.take()?.0))
+        Ok((!decoder.is_control()).then_some(decoder))
     }
 
     /// None where a run would take over from no Kafka Connect sink.
     async fn takeover(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Option<Result<((), String)>> {
-        let Sampler::Kafka(cluster) = &self.sampler else { return None };
+        let Input::Kafka(cluster) = &self.input else { return None };
         // The table's own check reports why it does not load.
         let coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await.ok()?;
         let tried = coordinator.try_takeover(cluster.clone()).await.transpose()?;
@@ -133,23 +123,27 @@ impl Checker {
 
     async fn table(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Result<((), String)> {
         let coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await?;
-        let (settings, from, mut batches) = (
-            self.config.settings_of(name),
-            topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "),
-            Vec::new(),
-        );
+        let (settings, from, mut batches) =
+            (coordinator.settings(), topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "), Vec::new());
+        let mut seen = BTreeSet::new();
         for topic in topics {
-            let Some(decoded) = self.decode(&coordinator, topic).await? else {
+            let Some(mut decoder) = self.decode(&coordinator, topic).await? else {
                 return Ok(((), format!("none; {from} is one of Debezium's own topics")));
             };
-            batches.extend(decoded);
+            batches.extend(decoder.take()?.0);
+            seen.extend(decoder.source_columns().iter().cloned());
         }
+        if let Some(main) = coordinator.main() {
+            exclusion::examine(main).await?.check(main)?;
+        }
+        let storing = Storing { name, settings, batches: &batches, seen, checked: coordinator.checked_exclusions() };
+        self.exclusions.check(&storing, &self.topics).await?;
         let Some((profile, columns)) = coordinator.plan(&batches).await? else {
             return Ok(((), format!("{from} has no rows yet; its first one makes the table")));
         };
         let verb = match (coordinator.main(), &coordinator.profile) {
             (None, _) => {
-                setup::new_table(&settings, &profile, &columns, &State::default()).map(|_| "would be created")?
+                setup::new_table(settings, &profile, &columns, &State::default()).map(|_| "would be created")?
             }
             (Some(_), None) => "exists, and would be adopted",
             (Some(_), Some(_)) => "exists",
@@ -205,7 +199,7 @@ async fn try_storage(config: &Config, catalog: &Arc<dyn Catalog>, names: &[Table
 
 pub async fn check(config: Arc<Config>, dump: Option<&Path>) -> Result<()> {
     let mut findings = Findings::default();
-    let source = Sampler::open(&config, dump, &mut findings).await?;
+    let source = Input::open(&config, dump, &mut findings).await?;
     let registry = config.registry.as_ref().map(Registry::new).transpose()?;
     if let Some(registry) = &registry {
         findings.note("schema registry", registry.ping().await.map(|()| ((), "it answers".into())))?;
@@ -223,8 +217,13 @@ pub async fn check(config: Arc<Config>, dump: Option<&Path>) -> Result<()> {
             "storage",
             try_storage(&config, &catalog, &routes.keys().take(8).cloned().collect::<Vec<_>>()).await,
         )?;
-        if let Some((sampler, topics)) = source {
-            let checker = Checker { config, catalog, registry, sampler, topics };
+        if let Some((input, topics)) = source {
+            let awaited = match awaited_tables(&config, &*catalog, &topics, dump.is_some()).await {
+                Ok(awaited) => awaited,
+                Err(error) => findings.note("settings", Err(error))?.unwrap_or_default(),
+            };
+            let exclusions = ExclusionCheck::new(&config, input.sampler(), awaited, false)?;
+            let checker = Checker { config, catalog, registry, input, topics, exclusions };
             for (name, topics) in &routes {
                 findings.note(&format!("table {name}"), checker.table(name, topics).await)?;
                 if let Some(tried) = checker.takeover(name, topics).await {

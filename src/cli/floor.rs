@@ -1,6 +1,5 @@
 //! The benchmark's floor: consumes one topic, decodes it and encodes it once as Parquet, with Frazil's own code for each.
 
-use std::collections::HashMap;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use parquet::arrow::ArrowWriter;
 
 use super::args::{Cli, Command};
 use super::run::Input;
-use crate::change::{ChangeBatch, Column, Offsets, Origin, conform};
+use crate::change::{ChangeBatch, Column, Offsets, conform};
 use crate::config::Config;
 use crate::decode::{Decoder, Fault, Options};
 use crate::error::{Error, Result};
@@ -37,15 +36,7 @@ async fn copy(config: Arc<Config>) -> Result<()> {
     let (ends, mut reached) = (view.ends(&view.topics.keys().cloned().collect()), Offsets::default());
     ends.iter().for_each(|(at, _)| source.read(&at, None, &inbox.outbox));
     let registry = config.registry.as_ref().map(Registry::new).transpose()?;
-    let mut decoder = Decoder::new(Options {
-        settings: config.settings_of(&config.table_for("")),
-        types: config.types.clone(),
-        apicurio: false,
-        known: HashMap::new(),
-        origin: Origin::Unknown,
-        mode: None,
-        key: None,
-    });
+    let mut decoder = Decoder::new(Options::without_table(config.settings_of(&config.table_for("")), false));
     let mut output = None;
     while !reached.covers(&ends) {
         let chunk = match inbox.receive().await {

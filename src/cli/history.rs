@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::args::Format;
 use super::output::{RowPrinter, print, print_table, safe_json};
-use super::scan::{find_own_table, find_table, parse_moment, snapshot_as_of, snapshot_by_id};
+use super::scan::{parse_moment, snapshot_as_of, snapshot_by_id};
 use super::status::offsets_text;
+use super::tables::{find_own_table, find_table};
 use crate::api::tables::{row_count, total};
 use crate::change::time::format_millis;
 use crate::change::{Column, Op, Origin};
@@ -106,7 +107,7 @@ pub async fn changes(config: &Config, name: &str, since: &str, until: Option<&st
         MetadataColumn::SourceTs,
     ];
     let mut columns = changelog::row_columns(&log)?;
-    let own = config.settings_of(&table.name).metadata_columns.clone();
+    let own = table.settings().metadata_columns.clone();
     columns.retain(|column| !facts.iter().any(|fact| own.contains(fact) && fact.column_name() == column.name));
     let mut header: Vec<Column> = facts
         .map(|fact| Column::new(crate::coordinator::free_name(fact.column_name(), &columns), fact_kind(fact)))

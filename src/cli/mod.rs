@@ -2,6 +2,7 @@
 
 mod args;
 mod check;
+mod claim;
 mod compare;
 mod convert;
 mod demo;
@@ -11,6 +12,7 @@ mod history;
 mod maintain;
 mod output;
 mod publish;
+mod purge;
 mod rebuild;
 mod run;
 mod scan;
@@ -18,6 +20,7 @@ mod scratch;
 mod serve;
 mod status;
 mod supervise;
+mod tables;
 mod verify;
 
 use std::io::Write;
@@ -36,8 +39,10 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // A crash loses nothing, and a supervisor sees it; a dead thread would leave a table silently stalled.
     std::panic::set_hook(Box::new(|panic| {
-        let _ =
-            writeln!(std::io::stderr(), "internal error, please report it: {}", observe::safe_line(&panic.to_string()));
+        // A message that was put together at run time can quote a record.
+        let what = panic.payload().downcast_ref::<&str>().copied().unwrap_or_default();
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        let _ = writeln!(std::io::stderr(), "internal error, please report it: panicked at {place}: {what}");
         std::process::exit(1);
     }));
     let is_quiet = matches!(cli.command, Command::Demo) && cli.common.log == LevelFilter::INFO;
@@ -75,8 +80,12 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
     match command {
         Command::Demo => demo::demo(&common, run::on_signal()?).await,
         Command::Run { job, until_idle, .. } => {
-            let dump = job.flags.from_file.as_deref();
-            supervise::run_with_api(common.config(&job)?, dump, until_idle, run::on_signal()?).await
+            let (dump, shutdown) = (job.flags.from_file.as_deref(), run::on_signal()?);
+            supervise::run_with_api(common.config(&job)?, dump, until_idle, shutdown.clone()).await?;
+            if shutdown.is_cancelled() && (until_idle || dump.is_some()) {
+                return Err(Error::stop("interrupted before the end; the next run goes on from what is stored"));
+            }
+            Ok(())
         }
         Command::Serve { brokers, .. } => serve::serve(&common, brokers, run::on_signal()?).await,
         Command::Check { job } => check::check(common.config(&job)?, job.flags.from_file.as_deref()).await,
@@ -107,6 +116,8 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
             let config = common.config_with(None, &flags)?;
             rebuild::rebuild(&config, &table, flags.from_file.as_deref(), accept_loss, run::on_signal()?).await
         }
+        Command::Purge { table, dry_run } => purge::purge(&*config()?, &table, dry_run).await,
+        Command::Claim { table } => claim::claim(&*config()?, &table).await,
         Command::Readers => readers(),
         Command::Completions { shell } => {
             let mut script: Vec<u8> = Vec::new();

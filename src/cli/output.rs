@@ -1,24 +1,32 @@
 //! Standard output: rows as a table, JSON lines or CSV.
 
 use std::io::{BufWriter, ErrorKind, IsTerminal, Stdout, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::array::ArrayRef;
 
 use super::args::Format;
 use crate::change::{Column, render};
 use crate::error::{Error, Result, excerpt};
-use crate::observe::safe_line;
+use crate::observe::escape_controls;
 
 /// A table's columns are as wide as its widest cell, so it is printed in pages.
 const PAGE_ROWS: usize = 1000;
 const CELL_CHARS: usize = 60;
 
-/// A reader that has gone, such as `head`, has all that it wanted.
+/// Set once the reader has gone, as `head` does. The command still does its work, and its exit status still counts.
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
+
+pub fn is_closed() -> bool {
+    IS_CLOSED.load(Relaxed)
+}
+
 fn written(result: std::io::Result<()>) -> Result<()> {
     match result {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        result => result.map_err(|error| Error::stop(format!("cannot write the output: {error}"))),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => IS_CLOSED.store(true, Relaxed),
+        result => result.map_err(|error| Error::stop(format!("cannot write the output: {error}")))?,
     }
+    Ok(())
 }
 
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
@@ -27,8 +35,8 @@ pub fn print(text: impl std::fmt::Display) -> Result<()> {
 
 pub fn print_table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     let mut table = comfy_table::Table::new();
-    table.load_preset("     ─             ").set_header(header.iter().map(|name| safe_line(name.as_ref())));
-    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| safe_line(cell)).collect::<Vec<_>>()));
+    table.load_preset("     ─             ").set_header(header.iter().map(|name| escape_controls(name.as_ref())));
+    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| escape_controls(cell)).collect::<Vec<_>>()));
     print(table.trim_fmt())
 }
 
@@ -65,7 +73,7 @@ impl RowPrinter {
     fn csv_line(&mut self, cells: Vec<Option<String>>) -> Result<()> {
         let is_terminal = self.out.get_ref().is_terminal();
         let field = |text: String| {
-            let text = if is_terminal { safe_line(&text) } else { text };
+            let text = if is_terminal { escape_controls(&text) } else { text };
             if text.is_empty() || text.contains([',', '"', '\n', '\r']) {
                 format!("\"{}\"", text.replace('"', "\"\""))
             } else {
@@ -80,6 +88,10 @@ impl RowPrinter {
     }
 
     pub fn row(&mut self, arrays: &[ArrayRef], row: usize) -> Result<()> {
+        // Printing rows is all that these commands do, and their reader has all that it wanted.
+        if is_closed() {
+            std::process::exit(0);
+        }
         self.rows += 1;
         let cells = self.columns.iter().zip(arrays);
         match self.format {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::output::print;
-use super::scan::find_table;
+use super::tables::find_table;
 use crate::config::{Config, PublishFormat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::maintain::Maintainer;
@@ -23,7 +23,7 @@ async fn catch_up(config: &Config, publisher: &mut Publisher, table: &mut Table)
             files.first().map_or("", |entry| entry.path())
         )));
     }
-    let mut maintainer = Maintainer::new(table.clone(), config.settings_of(&table.name), Arc::default());
+    let mut maintainer = Maintainer::new(table.clone(), Arc::default());
     maintainer.conform(&files, config.memory_limit / 8).await?;
     Err(Error::stale("its files from before a change of columns could not all be rewritten"))
 }
@@ -39,7 +39,7 @@ async fn publish_once(config: &Config, table: &mut Table, format: PublishFormat)
     publish::after_expiry(table, &[]).await
 }
 
-async fn publish_as(config: &Config, table: &mut Table, format: PublishFormat) -> Result<()> {
+pub async fn publish_as(config: &Config, table: &mut Table, format: PublishFormat) -> Result<()> {
     let mut retries = Retries::new(true);
     while let Err(error) = publish_once(config, table, format).await {
         if error.kind != ErrorKind::Stale || !retries.allow(&error) {
@@ -52,9 +52,10 @@ async fn publish_as(config: &Config, table: &mut Table, format: PublishFormat) -
 
 pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat]) -> Result<()> {
     let mut table = find_table(&config, name).await?;
-    if table.usage.branch != "main" {
+    if table.branch() != "main" {
         return Err(Error::usage("only the branch \"main\" can be published"));
     }
+    table.check_owner().await.map_err(|error| error.at(format_args!("table {}", table.name)))?;
     if table.head().is_none() {
         return Err(Error::stop(format!("table {} has no snapshot to publish yet", table.name)));
     }
@@ -66,14 +67,14 @@ pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat])
     Mirrors::new(config).update(&mut table).await
 }
 
-/// Publishes and mirrors a table as its settings say, after a command has committed to it. That command has succeeded.
-pub async fn follow(config: &Config, table: &mut Table) {
-    for format in table.usage.publish.clone().into_iter().rev() {
-        if let Err(error) = publish_as(config, table, format).await {
-            tracing::warn!("{error}");
-        }
+/// Publishes and mirrors one of Frazil's tables as its settings say, after a command has committed to it.
+///
+/// One format that fails does not hold back the other, nor the mirrors.
+pub async fn follow(config: &Config, table: &mut Table) -> Result<()> {
+    let mut outcome = Ok(());
+    for format in table.settings().publish.clone().into_iter().rev() {
+        outcome = outcome.and(publish_as(config, table, format).await);
     }
-    if let Err(error) = Mirrors::new(Arc::new(config.clone())).update(table).await {
-        tracing::warn!("table {}: {error}", table.name);
-    }
+    let mirrored = Mirrors::new(Arc::new(config.clone())).update(table).await;
+    outcome.and(mirrored).and(table.update_owner().await)
 }

@@ -6,14 +6,16 @@ use std::path::Path;
 use tokio_util::sync::CancellationToken;
 
 use super::output::print;
-use super::scan::find_own_table;
 use super::scratch::Scratch;
+use super::tables::find_table_to_rewrite;
 use crate::change::{Op, SnapshotMark, Stamp, TopicPartition, conform};
 use crate::changelog::{self, Projection};
 use crate::clock::Backoff;
 use crate::config::{Config, Mode, TableSettings};
+use crate::coordinator::exclusion;
 use crate::error::{Error, Result};
-use crate::source::{Topic, View};
+use crate::observe::Board;
+use crate::source::{DeadLetters, Topic, View};
 use crate::table::evolve::Evolution;
 use crate::table::state::State;
 use crate::table::{Altered, Edit, LiveRows, Selection, Table, TableWriter, profile, rewrite};
@@ -146,11 +148,15 @@ pub async fn rebuild(
     accept_loss: bool,
     shutdown: CancellationToken,
 ) -> Result<()> {
-    let (mut main, profile) = find_own_table(config, name).await?;
+    let (mut main, profile) = find_table_to_rewrite(config, name).await?;
+    let exclusions = exclusion::examine(&main).await?;
+    if let Err(error) = exclusions.check(&main) {
+        return main.set_properties(exclusions.properties).await.and(Err(error));
+    }
     let scratch = Scratch::new(config, &main, &profile)?;
     let (input, view) = scratch.open_source(dump).await?;
     let mut copy = scratch.create(&main, &profile, &State::default()).await?;
-    scratch.fold_source(&mut copy, input, None, &shutdown).await?;
+    scratch.fold_source(&mut copy, input, None, DeadLetters::new(config, main.catalog())?, &shutdown).await?;
     if !accept_loss && !holds_whole_history(&main, &view).unwrap_or(false) && !holds_a_snapshot(&copy, &view).await? {
         return Err(Error::stop(format!(
             "the topic does not hold a complete snapshot of the source, so a rebuild of {} would lose rows; it is unchanged. \
@@ -158,11 +164,13 @@ pub async fn rebuild(
             main.name
         )));
     }
-    let settings = config.settings_of(&main.name);
+    let settings = main.settings().clone();
+    main.set_properties(exclusions.properties).await?;
     let rows = swap_in(&mut main, &copy, &settings, &view, config.memory_limit / 16).await?;
     if profile.mode == Mode::Upsert {
         changelog::open(&mut main).await?;
     }
-    super::publish::follow(config, &mut main).await;
-    print(format!("{} is rebuilt, with {rows} rows", main.name))
+    Board::new(Some(&config.state_dir)).forget(&main.name);
+    print(format!("{} is rebuilt, with {rows} rows", main.name))?;
+    super::publish::follow(config, &mut main).await
 }

@@ -8,12 +8,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, SMALLEST_KEPT_LIMIT, nearest};
+use crate::change::Offsets;
+use crate::config::{Config, SMALLEST_KEPT_LIMIT, TableName, nearest};
 use crate::error::{Error, ErrorKind, Result};
-use crate::observe::Board;
-use crate::pipeline::{Pipeline, Retries};
-use crate::source::{Cluster, DumpSource, KafkaSource, Source, Topics};
-use crate::table::catalog::{self, Access};
+use crate::observe::{Board, Health};
+use crate::pipeline::{Pipeline, Retries, awaited_tables};
+use crate::source::{Cluster, DeadLetters, DumpSource, KafkaSource, Source, Topics};
+use crate::table::catalog::{self, Access, Catalog};
 
 /// A run that is meant to end gives up on a service that has never answered: its address is probably wrong.
 const FIRST_CONTACT: Duration = Duration::from_secs(30);
@@ -104,7 +105,13 @@ impl Input {
                 config.group()
             );
         }
-        Ok(Self::Kafka(Arc::new(KafkaSource::start(config.clone(), cluster, topics)?)))
+        let await_transactions = async || {
+            let (cluster, topics) = (cluster.clone(), topics.clone());
+            tokio::task::spawn_blocking(move || cluster.await_transactions(topics)).await?
+        };
+        let (topics, hidden_ends) =
+            if until_idle { first_contact(true, await_transactions).await? } else { (topics, Offsets::default()) };
+        Ok(Self::Kafka(Arc::new(KafkaSource::start(config.clone(), cluster, topics, hidden_ends)?)))
     }
 
     pub fn source(&self) -> Arc<dyn Source> {
@@ -131,6 +138,16 @@ pub async fn run(
     run_on(Board::new(Some(&config.state_dir)), config, dump, until_idle, shutdown).await
 }
 
+/// A table that stopped before it was made would be reported for ever, once no topic leads to it.
+async fn forget_unmade_tables(board: &Board, config: &Config, catalog: &dyn Catalog) {
+    let reports = Board::reports(&config.state_dir).unwrap_or_default();
+    for name in reports.iter().filter(|own| own.state == Health::Stopped).flat_map(|own| TableName::parse(&own.table)) {
+        if matches!(catalog.load(&name, None).await, Ok(None)) {
+            board.forget(&name);
+        }
+    }
+}
+
 /// The tables' states go to `board`.
 pub async fn run_on(
     board: Board,
@@ -147,14 +164,22 @@ pub async fn run_on(
         );
     }
     let connect = async {
-        Ok::<_, Error>((
-            Input::open(&config, dump, until_idle).await?,
-            first_contact(until_idle, async || catalog::connect(&config, Access::Create).await).await?,
-        ))
+        let input = Input::open(&config, dump, until_idle).await?;
+        let topics = input.source().view().borrow().topics.clone();
+        let open_catalog = async || {
+            let catalog = catalog::connect(&config, Access::Create).await?;
+            forget_unmade_tables(&board, &config, &*catalog).await;
+            awaited_tables(&config, &*catalog, &topics, dump.is_some()).await.map(|awaited| (catalog, awaited))
+        };
+        first_contact(until_idle, open_catalog).await.map(|opened| (input, opened))
     };
-    let Some((input, catalog)) = shutdown.run_until_cancelled(connect).await.transpose()? else { return Ok(()) };
-    let outcome =
-        Pipeline { config, catalog, source: input.source(), board, until_idle, limit: None, shutdown }.run().await;
+    let Some((input, (catalog, awaited))) = shutdown.run_until_cancelled(connect).await.transpose()? else {
+        return Ok(());
+    };
+    let (source, dead_letters) = (input.source(), DeadLetters::new(&config, &catalog)?);
+    let outcome = Pipeline { config, catalog, source, dead_letters, awaited, board, until_idle, limit: None, shutdown }
+        .run()
+        .await;
     let closed = input.close().await;
     if let (Err(_), Err(flaw)) = (&outcome, &closed) {
         tracing::error!("{flaw}");

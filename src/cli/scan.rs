@@ -4,38 +4,16 @@ use iceberg::spec::SnapshotRef;
 
 use super::args::Scan;
 use super::output::RowPrinter;
+use super::tables::find_table;
 use crate::change::time::format_millis;
 use crate::clock;
-use crate::config::{Config, TableName, nearest, parse_duration, parse_time_ms};
+use crate::config::{Config, parse_duration, parse_time_ms};
 use crate::error::{Error, Result};
-use crate::table::catalog::{self, Access};
+
 use crate::table::partition::no_such_column;
-use crate::table::profile::Profile;
+
 use crate::table::state::ancestry;
-use crate::table::{LiveRows, Table, Usage, schema};
-
-/// The table that a user has named, by its own name or by its topic's.
-pub async fn find_table(config: &Config, text: &str) -> Result<Table> {
-    let catalog = catalog::connect(config, Access::Existing).await?;
-    for name in TableName::parse(text).into_iter().chain([config.table_for(text)]) {
-        if let Some(table) = Table::load(&catalog, &name, &Usage::of(&config.settings_of(&name))).await? {
-            return Ok(table);
-        }
-    }
-    let names: Vec<String> = catalog.list().await?.iter().map(ToString::to_string).collect();
-    let same_table = names.iter().map(String::as_str).find(|name| name.rsplit('.').next() == Some(text));
-    let hint = same_table
-        .or(nearest(text, names.iter().map(String::as_str)))
-        .map_or_else(|| "`frazil status` lists the tables".to_owned(), |near| format!("did you mean {near}?"));
-    Err(Error::usage(format!("there is no table {text}; {hint}")))
-}
-
-pub async fn find_own_table(config: &Config, text: &str) -> Result<(Table, Profile)> {
-    let table = find_table(config, text).await?;
-    let profile = Profile::of(table.metadata())?
-        .ok_or_else(|| Error::usage(format!("Frazil does not write table {}", table.name)))?;
-    Ok((table, profile))
-}
+use crate::table::{LiveRows, Table, schema};
 
 /// A time, or how long ago.
 pub fn parse_moment(text: &str) -> Result<i64> {
@@ -61,14 +39,15 @@ pub fn snapshot_as_of(table: &Table, at_ms: i64) -> Result<&SnapshotRef> {
         .history()
         .iter()
         .rfind(|entry| entry.timestamp_ms <= at_ms)
-        .filter(|_| table.usage.branch == "main")
+        .filter(|_| table.branch() == "main")
         .and_then(|entry| metadata.snapshot_by_id(entry.snapshot_id));
     let tagged = table
         .loaded()
         .refs
-        .values()
-        .filter(|reference| !reference.is_branch())
-        .filter_map(|tag| metadata.snapshot_by_id(tag.snapshot_id));
+        .iter()
+        // With `history.daily_tags` the user has asked for one state a day. Any other tag may be far older than the time.
+        .filter(|(name, _)| name.starts_with(crate::maintain::DAILY_TAG))
+        .filter_map(|(_, tag)| metadata.snapshot_by_id(tag.snapshot_id));
     let retained = ancestry(metadata, table.head())
         .chain(tagged)
         .filter(|snapshot| snapshot.timestamp_ms() <= at_ms)

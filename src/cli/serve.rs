@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::args::{Common, JobFlags, finish};
 use super::supervise::{Ending, supervise};
-use crate::api::{self, Connector, Host, Loader};
+use crate::api::{self, Connector, Host, Loader, Token};
 use crate::config::connect::{self, Access};
 use crate::config::{Config, Listen};
 use crate::error::{Error, ErrorKind, Result};
@@ -41,22 +41,23 @@ fn settings(common: &Common, brokers: Option<String>) -> Result<(Arc<Config>, Lo
 
 pub async fn serve(common: &Common, brokers: Option<String>, shutdown: CancellationToken) -> Result<()> {
     let (config, loader) = settings(common, brokers)?;
-    let topic = ConfigTopic::new(&config.kafka, &config.api.config_topic)?;
+    let topic = ConfigTopic::new(&config.kafka, &config.api)?;
     let (listener, address) = api::bind(config.api.listen, false).await?;
-    let host = Arc::new(Host::of_topic(&config.api, address, topic, loader.clone(), &shutdown)?);
+    let host = Arc::new(Host::of_topic(&config.api, Token::of(&config)?, address, topic, loader.clone(), &shutdown)?);
     api::start(listener, &host);
     tracing::info!("each connector has a `memory.limit` of its own, {}MiB", config.memory_limit >> 20);
     let mut running = JoinSet::new();
     let followed = shutdown.run_until_cancelled(follow(&host, &loader, &mut running)).await;
     shutdown.cancel();
+    let mut outcome = followed.unwrap_or(Ok(()));
     while let Some(ended) = running.join_next().await {
-        ended?;
+        outcome = outcome.and(ended?);
     }
-    followed.unwrap_or(Ok(()))
+    outcome
 }
 
 /// Ends only over a setting that is wrong. While Kafka is away, the connectors keep their last orders.
-async fn follow(host: &Arc<Host>, loader: &Loader, running: &mut JoinSet<()>) -> Result<()> {
+async fn follow(host: &Arc<Host>, loader: &Loader, running: &mut JoinSet<Result<()>>) -> Result<()> {
     let mut has_failed = false;
     loop {
         let own = host.clone();
@@ -74,17 +75,20 @@ async fn follow(host: &Arc<Host>, loader: &Loader, running: &mut JoinSet<()>) ->
             running.spawn_blocking(move || runtime.block_on(run_connector(&connector, &loader)));
         }
         while let Some(ended) = running.try_join_next() {
-            ended?;
+            // These were deleted, and the log has how they ended.
+            let _ = ended?;
         }
         tokio::time::sleep(if has_failed { 4 * FOLLOW_EVERY } else { FOLLOW_EVERY }).await;
     }
 }
 
-async fn run_connector(connector: &Connector, loader: &Loader) {
+async fn run_connector(connector: &Connector, loader: &Loader) -> Result<()> {
     let name = &connector.name;
     tracing::info!("connector {name} begins in this worker");
-    match supervise(connector, Ending::AwaitRestart, |properties| loader.load(name, properties)).await {
+    let outcome = supervise(connector, Ending::AwaitRestart, |properties| loader.load(name, properties)).await;
+    match &outcome {
         Ok(()) => tracing::info!("connector {name} has ended in this worker"),
         Err(cause) => tracing::error!("connector {name} has ended in this worker: {cause}"),
     }
+    outcome.map_err(|_| Error::stop(format!("connector {name} did not end cleanly, for the reason above")))
 }

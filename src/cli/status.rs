@@ -5,19 +5,20 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use serde::Serialize;
 
-use super::output::{print, print_table, safe_json};
+use super::output::{is_closed, print, print_table, safe_json};
+use super::tables::{Unloadable, load_all};
 use crate::api::tables::{Digest, TableStatus};
 use crate::change::Offsets;
-use crate::config::{Config, TableName};
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::observe::{Board, Report, safe_line};
+use crate::observe::{Board, Health, Report, safe_line};
 use crate::publish::Publications;
 use crate::source::{Cluster, View};
-use crate::table::catalog::{self, Access, Catalog};
+use crate::table::Table;
+use crate::table::catalog::{self, Access};
 use crate::table::profile::Profile;
-use crate::table::{Table, Usage};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 const WATCHED_ROUNDS: usize = 20;
@@ -26,47 +27,28 @@ const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
 /// Each table's lag and rate in the last rounds of `--watch`.
 type Trends = BTreeMap<String, VecDeque<(f64, f64)>>;
 
-/// The tables that Frazil writes.
-pub async fn frazil_tables(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Vec<(Table, Profile)>> {
-    let rested = async |mut table: Table, profile: Profile| {
-        table.rest(0);
-        (table, profile)
-    };
-    of_each_table(config, catalog, rested).await
+#[derive(Serialize)]
+struct Overview {
+    tables: Vec<TableStatus>,
+    /// The reports on tables that are in trouble before they exist.
+    not_created: Vec<Report>,
+    unloadable: Vec<Unloadable>,
+    /// Why the workers' reports are unknown.
+    #[serde(skip)]
+    unread: Option<Error>,
 }
 
-/// What `keep` takes from each of them.
-async fn of_each_table<T>(
-    config: &Config,
-    catalog: &Arc<dyn Catalog>,
-    keep: impl AsyncFn(Table, Profile) -> T,
-) -> Result<Vec<T>> {
-    let keep = &keep;
-    let mut names = catalog.list().await?;
-    names.retain(|name| name.namespace != crate::config::INTERNAL_NAMESPACE);
-    names.sort();
-    let load = |name: TableName| async move {
-        match Table::load(catalog, &name, &Usage::of(&config.settings_of(&name))).await {
-            Ok(Some(table)) => {
-                let Some(profile) = Profile::of(table.metadata())? else { return Ok(None) };
-                Ok(Some(keep(table, profile).await))
-            }
-            // A shared catalog has tables that are not ours to read.
-            Err(error) if error.kind != ErrorKind::Outage => {
-                tracing::warn!("table {name} cannot be loaded: {error}");
-                Ok(None)
-            }
-            other => other.map(|_| None),
+impl Overview {
+    fn verdict(&self) -> Result<()> {
+        let stopped = self.tables.iter().filter(|table| table.state == Some(Health::Stopped)).map(|table| &table.name);
+        let not_created = self.not_created.iter().filter(|report| report.state == Health::Stopped);
+        let troubled =
+            stopped.chain(not_created.map(|report| &report.table)).chain(self.unloadable.iter().map(|own| &own.table));
+        match troubled.map(String::as_str).collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => self.unread.clone().map_or(Ok(()), Err),
+            names => Err(Error::stop(format!("these tables have stopped or cannot be loaded: {names}"))),
         }
-    };
-    Ok(futures::stream::iter(names)
-        .map(load)
-        .buffered(8)
-        .try_collect::<Vec<_>>()
-        .await?
-        .into_iter()
-        .flatten()
-        .collect())
+    }
 }
 
 async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<View> {
@@ -80,24 +62,27 @@ async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<View> {
     Some(View { topics, ..View::default() })
 }
 
-/// The tables, and the reports on those that are in trouble before they exist.
-async fn gather(config: &Arc<Config>) -> Result<(Vec<TableStatus>, Vec<Report>)> {
+async fn gather(config: &Arc<Config>) -> Result<Overview> {
     let summarize = async |table: Table, profile: Profile| {
         let mut digest = Digest::of(&table, &profile, config.commit_interval);
         digest.stored.publications = Some(Publications::read(config, &table).await);
         digest
     };
-    let digests = of_each_table(config, &catalog::connect(config, Access::Existing).await?, summarize).await?;
+    let (digests, unloadable) = load_all(config, &catalog::connect(config, Access::Existing).await?, summarize).await?;
     let kafka = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
     let mut statuses: Vec<TableStatus> = digests.iter().map(|digest| digest.status(kafka.as_ref())).collect();
-    let mut without_table = Board::reports(&config.state_dir);
+    let reports = Board::reports(&config.state_dir);
+    let (unread, mut without_table) = (reports.as_ref().err().cloned(), reports.unwrap_or_default());
     for status in &mut statuses {
         if let Some(report) = without_table.extract_if(.., |report| report.table == status.name).next() {
-            (status.state, status.last_error) = (Some(report.state), report.error);
+            // A state that cannot be read stops the table, whatever a worker last said.
+            if status.state.is_none() || report.state == Health::Stopped {
+                (status.state, status.last_error) = (Some(report.state), report.error);
+            }
         }
     }
-    without_table.retain(|report| report.error.is_some());
-    Ok((statuses, without_table))
+    without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
+    Ok(Overview { tables: statuses, not_created: without_table, unloadable, unread })
 }
 
 pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()> {
@@ -110,19 +95,19 @@ pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()
         match gathered {
             Err(error) if watches && error.kind == ErrorKind::Outage => tracing::warn!("retrying: {error}"),
             Err(error) => return show_reports(&config, json).and(Err(error)),
-            Ok((statuses, without_table)) if json => {
-                let all = serde_json::json!({"tables": statuses, "not_created": without_table});
-                print(safe_json(if watches { all.to_string() } else { format!("{all:#}") }))?;
-            }
-            Ok((statuses, without_table)) => {
+            Ok(overview) => {
                 if watches {
-                    extend_trends(&mut trends, &statuses);
+                    extend_trends(&mut trends, &overview.tables);
                 }
-                show(&statuses, &without_table, &trends)?;
+                match (json, watches) {
+                    (true, true) => print(safe_json(serde_json::to_string(&overview)?))?,
+                    (true, false) => print(safe_json(serde_json::to_string_pretty(&overview)?))?,
+                    (false, _) => show(&overview, &trends)?,
+                }
+                if !watches || is_closed() {
+                    return overview.verdict();
+                }
             }
-        }
-        if !watches {
-            return Ok(());
         }
         tokio::time::sleep(WATCH_EVERY).await;
     }
@@ -130,7 +115,7 @@ pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()
 
 /// Without the catalog, what the workers have reported is all that is known, and it matters most then.
 fn show_reports(config: &Config, json: bool) -> Result<()> {
-    let reports = Board::reports(&config.state_dir);
+    let reports = Board::reports(&config.state_dir).unwrap_or_default();
     if json && !reports.is_empty() {
         return print(safe_json(format!("{:#}", serde_json::json!({"reports": reports}))));
     }
@@ -158,10 +143,11 @@ fn sparkline(values: &[f64]) -> String {
     bars.chain((!values.is_empty()).then_some(' ')).collect()
 }
 
-fn show(statuses: &[TableStatus], without_table: &[Report], trends: &Trends) -> Result<()> {
-    if statuses.is_empty() {
+fn show(overview: &Overview, trends: &Trends) -> Result<()> {
+    let Overview { tables: statuses, not_created: without_table, unloadable, .. } = overview;
+    if statuses.is_empty() && without_table.is_empty() && unloadable.is_empty() {
         print("No tables yet. `frazil run` makes them; --warehouse or --config says where they are.")?;
-    } else {
+    } else if !statuses.is_empty() {
         print_table(
             &[
                 "table",
@@ -183,6 +169,9 @@ fn show(statuses: &[TableStatus], without_table: &[Report], trends: &Trends) -> 
         .iter()
         .flat_map(|status| status.publications.iter().flat_map(|own| own.lines(&status.name)))
         .try_for_each(print)?;
+    for Unloadable { table, error } in unloadable {
+        print(safe_line(&format!("{table} cannot be loaded: {error}")))?;
+    }
     let notes = statuses
         .iter()
         .flat_map(|status| [(&status.name, &status.file_warning), (&status.name, &status.last_error)])

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::run::{run, run_on};
-use crate::api::{self, Connector, Host, Monitor, Order, Phase, Target};
+use crate::api::{self, Connector, Host, Monitor, Order, Phase, Target, Token};
 use crate::config::{Config, Listen, Properties};
 use crate::error::Result;
 use crate::observe::Board;
@@ -30,8 +30,11 @@ pub async fn supervise(
             Ok(config) => config,
             Err(cause) => {
                 tracing::error!("connector {name} cannot run: {cause}");
-                connector.enter(resting(order.target).unwrap_or(Phase::Refused(cause)), None);
+                connector.enter(resting(order.target).unwrap_or(Phase::Refused(cause.clone())), None);
                 turn.cancelled().await;
+                if connector.ended.is_cancelled() && order.target == Target::Running {
+                    return Err(cause);
+                }
                 continue;
             }
         };
@@ -83,12 +86,11 @@ async fn take_turn(
     let until_idle = matches!(ending, Ending::Exit { until_idle: true });
     let outcome = Box::pin(run_on(board.clone(), config.clone(), None, until_idle, turn.child_token())).await;
     if ending == Ending::AwaitRestart && !turn.is_cancelled() {
-        if let Err(cause) = outcome {
+        if let Err(cause) = &outcome {
             tracing::error!("connector {} has failed, and waits for a restart: {cause}", connector.name);
-            connector.enter(Phase::Failed(cause), Some(board));
+            connector.enter(Phase::Failed(cause.clone()), Some(board));
         }
         turn.cancelled().await;
-        return Ok(());
     }
     outcome
 }
@@ -125,6 +127,11 @@ pub async fn run_with_api(
     let name = properties.get("name").cloned().unwrap_or_else(|| config.group());
     let connector = Arc::new(Connector::new(name, Order { properties, ..Order::default() }, &shutdown));
     let (listener, address) = api::bind(config.api.listen, true).await?;
-    api::start(listener, &Arc::new(Host::of_one(&config.api, address, &connector)?));
+    // The tables need no state directory, so they do not stop for it.
+    let token = Token::of(&config).unwrap_or_else(|error| {
+        tracing::warn!("the API refuses every request that needs a token: {error}");
+        Token::unknown()
+    });
+    api::start(listener, &Arc::new(Host::of_one(&config.api, token, address, &connector)?));
     supervise(&connector, Ending::Exit { until_idle }, |_| Ok(config.clone())).await
 }

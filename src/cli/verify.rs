@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 use super::compare::{Comparison, Reference, Side};
 use super::output::print;
 use super::rebuild::began_empty;
-use super::scan::find_own_table;
 use super::scratch::Scratch;
+use super::tables::find_own_table;
 use crate::change::{Offsets, Op, TopicPartition};
 use crate::changelog::{self, Projection};
 use crate::config::Config;
@@ -119,8 +119,7 @@ struct Verifier<'a> {
 impl Verifier<'_> {
     /// `fold` is the table folded afresh, the changelog of that fold, and whether it had the whole history.
     async fn compare(&mut self, claim: &str, fold: Option<(&Table, Option<&Table>, bool)>) -> Result<()> {
-        let (settings, columns, cut) =
-            (self.config.settings_of(&self.main.name), self.main.columns()?, self.main.state()?.offsets);
+        let (settings, columns, cut) = (self.main.settings(), self.main.columns()?, self.main.state()?.offsets);
         let reference = match fold {
             Some((table, log, is_complete)) => Some(Reference {
                 rows: Side::of(table).await?,
@@ -132,7 +131,7 @@ impl Verifier<'_> {
             }),
             None => None,
         };
-        let identity = identity(&columns, &self.profile.key, &settings);
+        let identity = identity(&columns, &self.profile.key, settings);
         let comparison =
             Comparison { main: Side::of(self.main).await?, reference, columns: &columns, identity: &identity };
         let (problems, count) = comparison.differences(self.config.memory_limit / 2).await?;
@@ -175,6 +174,7 @@ impl Verifier<'_> {
                 1,
             );
         }
+        let behind = state.offsets.lag_behind(&ends);
         let mut origin = State {
             offsets: if state.epoch == 0 { profile::origin(self.main.metadata())?.offsets } else { Offsets::default() },
             ..State::default()
@@ -183,13 +183,17 @@ impl Verifier<'_> {
             self.main.property(profile::CREATED) == Some(true) && state.epoch == 0 && origin.offsets.covers(&starts);
         origin.offsets.raise_to(&starts);
         let mut copy = scratch.create(self.main, self.profile, &origin).await?;
-        scratch.fold_source(&mut copy, input, Some(state.offsets), shutdown).await?;
+        scratch.fold_source(&mut copy, input, Some(state.offsets), None, shutdown).await?;
         let claim = if is_complete {
             "the table agrees with its topic"
         } else {
             "the table agrees with its topic, for the keys that Kafka still has"
         };
-        self.compare(claim, Some((&copy, changelog::load(&copy).await?.as_ref(), is_complete))).await
+        let claim = match behind {
+            0 => claim.to_owned(),
+            _ => format!("{claim}, up to its offsets; it has not applied the {behind} after them"),
+        };
+        self.compare(&claim, Some((&copy, changelog::load(&copy).await?.as_ref(), is_complete))).await
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::section::Section;
 use crate::error::Result;
 
-/// A shorter one could be guessed, and would not be hidden in logs.
+/// A shorter one could be guessed.
 const MIN_TOKEN_CHARS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,11 +21,11 @@ pub enum Listen {
 pub struct ApiSettings {
     pub listen: Listen,
     pub token: Option<String>,
-    /// Lets anyone who reaches an address other than loopback change things.
-    pub unauthenticated: bool,
     /// The names under which the server may be asked, besides localhost and addresses.
     pub hosts: Vec<String>,
     pub config_topic: String,
+    /// For credentials that may not ask whether that topic is compacted.
+    pub assume_compacted: bool,
     /// What a posted configuration may read.
     pub allow_env: Vec<String>,
     pub allow_files: Vec<PathBuf>,
@@ -58,19 +58,16 @@ fn parse_topic(text: &str) -> Result<String, String> {
 }
 
 pub fn read_api(section: &mut Section) -> Result<ApiSettings> {
-    let settings = ApiSettings {
+    Ok(ApiSettings {
         listen: section.parsed("listen", parse_listen)?.unwrap_or_default(),
         token: section.parsed("token", parse_token)?,
-        unauthenticated: section.flag("unauthenticated")?.unwrap_or(false),
+
         hosts: section.list("hosts")?.unwrap_or_default(),
         config_topic: section.parsed("config_topic", parse_topic)?.unwrap_or_else(|| "_frazil-connectors".into()),
+        assume_compacted: section.flag("assume_compacted")?.unwrap_or(false),
         allow_env: section.list("allow_env")?.unwrap_or_default(),
         allow_files: section.list("allow_files")?.unwrap_or_default().into_iter().map(PathBuf::from).collect(),
-    };
-    if settings.unauthenticated && settings.token.is_some() {
-        return Err(section.invalid("unauthenticated", "set either this or `token`"));
-    }
-    Ok(settings)
+    })
 }
 
 #[cfg(test)]
@@ -90,7 +87,7 @@ mod tests {
 
     #[test]
     fn no_pattern_matches_the_connectors_topic() {
-        let config = Config::from_document(Document::parse(b"kafka.topics_regex = '.*'").unwrap()).unwrap();
+        let config = Config::from_document(Document::parse("kafka.topics_regex = '.*'").unwrap()).unwrap();
         assert!(config.wants("_other") && !config.wants(&config.api.config_topic));
     }
 

@@ -1,7 +1,11 @@
 //! The settings as one untyped TOML document: the file, the overrides on top, and `${…}` references filled in.
 
+use std::path::Path;
+
 use toml::{Table, Value};
 
+use super::secrets::{refer_to_secrets, secrets_in};
+use super::text::{expand, look_up, read_text};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Default)]
@@ -9,17 +13,23 @@ pub struct Document {
     pub(super) root: Table,
     /// Values that no output may show.
     pub(super) secrets: Vec<String>,
+    /// Whether the user named a file of settings.
+    pub(super) is_from_file: bool,
 }
 
 impl Document {
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = decode_text(bytes).ok_or_else(|| Error::usage("the file is not text; save it as UTF-8"))?;
+    pub fn read(path: &Path) -> Result<Self> {
+        let parsed = Self::parse(&read_text(path).map_err(Error::usage)?).map_err(|error| error.at(path.display()))?;
+        Ok(Self { is_from_file: true, ..parsed })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
         let root = text.parse::<Table>().map_err(|error| {
             // The parser's own display quotes the line, which may hold a password.
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             Error::usage(format!("line {}: {}", before.matches('\n').count() + 1, error.message()))
         })?;
-        Ok(Self { root, secrets: Vec::new() })
+        Ok(Self { root, ..Self::default() })
     }
 
     /// Applies `KEY=VALUE`, where a value that is not valid TOML is a string.
@@ -43,31 +53,34 @@ impl Document {
         }
     }
 
+    /// Lays `top` over this document. Both have their references filled in.
+    pub fn overlay(&mut self, top: Self) {
+        merge(&mut self.root, top.root);
+        self.find_secrets();
+    }
+
     pub fn remove(&mut self, section: &str, key: &str) {
         if let Some(Value::Table(table)) = self.root.get_mut(section) {
             table.remove(key);
         }
     }
 
-    /// Fills in `${env:NAME}`, `${file:PATH}` and `${properties:PATH:KEY}` through `look_up(provider, argument)`.
-    pub fn resolve(&mut self, look_up: &dyn Fn(&str, &str) -> Result<String, String>) -> Result<()> {
-        let mut pending: Vec<(String, &mut Value)> =
-            self.root.iter_mut().map(|(key, value)| (key.clone(), value)).collect();
-        while let Some((path, value)) = pending.pop() {
-            match value {
-                Value::Table(table) => {
-                    pending.extend(table.iter_mut().map(|(key, value)| (format!("{path}.{key}"), value)))
-                }
-                Value::Array(items) => pending.extend(items.iter_mut().map(|item| (path.clone(), item))),
-                Value::String(text) => {
-                    *text = substitute(text, look_up)
-                        .map_err(|problem| Error::usage(format!("setting `{path}`: {problem}")))?;
-                    self.secrets.extend(secrets_in(&path, text));
-                }
-                _ => {}
-            }
+    /// Fills in `${env:NAME}`, `${file:PATH}` and `${properties:PATH:KEY}`.
+    pub fn resolve(&mut self) -> Result<()> {
+        for (path, text) in strings_of(&mut self.root) {
+            *text = expand(text, look_up).map_err(|problem| Error::usage(format!("setting `{path}`: {problem}")))?;
         }
+        self.find_secrets();
         Ok(())
+    }
+
+    pub(super) fn find_secrets(&mut self) {
+        self.secrets.extend(strings_of(&mut self.root).into_iter().flat_map(|(path, text)| secrets_in(&path, text)));
+    }
+
+    /// Puts a reference to an environment variable in the place of each secret, and returns the variables.
+    pub fn refer_to_secrets(&mut self) -> Vec<String> {
+        strings_of(&mut self.root).into_iter().filter_map(|(path, text)| refer_to_secrets(&path, text)).collect()
     }
 
     pub fn to_toml(&self) -> Result<String> {
@@ -79,15 +92,22 @@ impl Document {
     }
 }
 
-pub(super) fn decode_text(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+/// Every string, with its dotted path.
+fn strings_of(root: &mut Table) -> Vec<(String, &mut String)> {
+    let mut pending: Vec<(String, &mut Value)> = root.iter_mut().map(|(key, value)| (key.clone(), value)).collect();
+    let mut strings = Vec::new();
+    while let Some((path, value)) = pending.pop() {
+        match value {
+            Value::Table(table) => {
+                pending.extend(table.iter_mut().map(|(key, value)| (format!("{path}.{key}"), value)))
+            }
+            Value::Array(items) => pending.extend(items.iter_mut().map(|item| (path.clone(), item))),
+            Value::String(text) => strings.push((path, text)),
+            _ => {}
+        }
     }
+    strings.reverse();
+    strings
 }
 
 fn split_assignment(assignment: &str) -> Option<(Vec<String>, &str)> {
@@ -125,57 +145,4 @@ pub(super) fn merge(base: &mut Table, top: Table) {
             (_, value) => drop(base.insert(key, value)),
         }
     }
-}
-
-fn substitute(text: &str, look_up: &dyn Fn(&str, &str) -> Result<String, String>) -> Result<String, String> {
-    let mut filled = String::new();
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once("${") {
-        filled.push_str(before);
-        let reference = after.split_once('}').and_then(|(inside, tail)| Some((inside.split_once(':')?, tail)));
-        match reference {
-            Some(((provider @ ("env" | "file" | "properties"), argument), tail)) => {
-                filled.push_str(&look_up(provider, argument)?);
-                rest = tail;
-            }
-            _ => {
-                filled.push_str("${");
-                rest = after;
-            }
-        }
-    }
-    Ok(filled + rest)
-}
-
-/// Whether a property, in lower case, holds a secret itself, be it from the settings or from a catalog.
-pub fn names_a_secret(name: &str) -> bool {
-    const WORDS: [&str; 9] = [
-        "password",
-        "secret",
-        "token",
-        "account-key",
-        "account.key",
-        "sse.key",
-        "cryption-key",
-        "connection-string",
-        "private-key",
-    ];
-    WORDS.iter().any(|word| name.contains(word))
-}
-
-/// The parts of a setting's value that are secret, going by its name and by a URL's password.
-pub(super) fn secrets_in(path: &str, value: &str) -> Vec<String> {
-    const MORE_WORDS: [&str; 5] = ["credential", "key-id", "key.pem", "header.", "jaas"];
-    let name = path.to_lowercase();
-    let is_named = names_a_secret(&name) || MORE_WORDS.iter().any(|word| name.contains(word));
-    let mut secrets = Vec::new();
-    if is_named && !name.ends_with("url") && !name.starts_with("tables.") {
-        secrets.push(value.to_owned());
-        secrets.extend(value.split_once([':', ' ']).map(|(_, secret)| secret.to_owned()));
-    }
-    if let Ok(url) = url::Url::parse(value.trim_start_matches("jdbc:")) {
-        secrets.extend(url.password().map(String::from));
-        secrets.extend(url.query_pairs().filter(|(key, _)| key == "password").map(|(_, secret)| secret.into_owned()));
-    }
-    secrets
 }

@@ -3,21 +3,26 @@
 mod api;
 pub mod connect;
 mod document;
+mod exclude;
 mod layout;
 mod memory;
 mod naming;
 mod publish;
 mod readers;
 mod routing;
+mod rules;
+mod secrets;
 mod section;
 mod services;
 mod table;
 mod takeover;
 #[cfg(test)]
 mod tests;
+mod text;
+mod unfed;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,8 +30,9 @@ use regex::Regex;
 use toml::{Table, Value};
 
 pub use self::api::{ApiSettings, Listen};
+pub use self::document::Document;
 use self::document::merge;
-pub use self::document::{Document, names_a_secret};
+pub use self::exclude::Exclusions;
 pub use self::layout::{AddedColumn, Fact, OnDelete, RowSource, SinkLayout, rewritten};
 pub use self::memory::{SMALLEST_KEPT_LIMIT, Shares};
 use self::naming::Naming;
@@ -34,15 +40,18 @@ pub use self::naming::{INTERNAL_NAMESPACE, TableName, portable};
 pub use self::publish::{MirrorSettings, PublishFormat};
 pub use self::readers::{DeleteFormat, READERS, Support, unable_to_read};
 pub use self::routing::Routing;
+pub use self::rules::Rules;
+pub use self::secrets::names_a_secret;
 use self::section::Section;
 pub use self::section::{nearest, parse_duration};
 pub use self::services::{CatalogKind, CatalogSettings, KafkaSettings, RegistrySettings};
 use self::services::{read_catalog, read_kafka, read_registry};
 pub use self::table::{
     ColumnType, DELETED_COLUMN, MaintenanceSettings, MetadataColumn, Mode, PartitionTerm, Start, TableSettings,
-    parse_time_ms,
+    TypeSettings, parse_time_ms,
 };
 pub use self::takeover::TakeoverSettings;
+pub use self::text::has_reference;
 use crate::error::{Error, Result};
 
 pub type Properties = BTreeMap<String, String>;
@@ -64,7 +73,10 @@ pub struct Config {
     pub memory_limit: usize,
     /// Where bad records go; without it they stop their table.
     pub dead_letters: Option<DeadLetterTarget>,
-    pub types: TypeSettings,
+    /// Where they went, even if `errors.tolerance` is off by now.
+    pub dead_letter_target: DeadLetterTarget,
+    /// Whether the user named a file of settings.
+    pub is_from_file: bool,
     /// The keys as they were written, where the settings came from a Kafka Connect connector.
     pub connector: Option<Properties>,
     pub takeover: Option<TakeoverSettings>,
@@ -78,16 +90,6 @@ pub struct Config {
 pub enum DeadLetterTarget {
     Table(TableName),
     Topic(String),
-}
-
-#[derive(Clone, Debug)]
-pub struct TypeSettings {
-    pub time: bool,
-    pub uuid: bool,
-    pub nanoseconds: bool,
-    pub placeholder: String,
-    /// The types that Kafka Connect's sinks choose, in place of ours.
-    pub like_connect: bool,
 }
 
 impl Config {
@@ -104,6 +106,7 @@ impl Config {
         let warehouse = PathBuf::from(root.text("warehouse")?.unwrap_or_else(|| "warehouse".into()));
         let name = root.text("name")?;
         let rewrites = defaults.layout.as_ref().map(|layout| layout.topic_rewrites.clone()).unwrap_or_default();
+        let (tolerates_errors, dead_letter_target) = root.section("errors", read_errors)?;
         let config = Self {
             connector: None,
             takeover: root.section("takeover", |section| TakeoverSettings::read(section, name.as_deref()))?,
@@ -120,8 +123,9 @@ impl Config {
             commit_size: size.unwrap_or(shares.flush).min(shares.batches),
             concurrency: root.section("materialize", |section| section.count("concurrency", 1))?.unwrap_or(4),
             memory_limit,
-            dead_letters: root.section("errors", read_errors)?,
-            types: root.section("types", read_types)?,
+            dead_letters: tolerates_errors.then(|| dead_letter_target.clone()),
+            dead_letter_target,
+            is_from_file: document.is_from_file,
             naming: root.section("naming", |section| section.parsed("table", Naming::parse))?.unwrap_or_default(),
             defaults,
             tables,
@@ -147,8 +151,12 @@ impl Config {
     }
 
     /// Refuses topics that land on one table by accident. `earlier` are those that the table has had before.
-    pub fn check_sharing(&self, table: &TableName, topics: Vec<&str>, earlier: Vec<&str>) -> Result<()> {
-        let settings = self.settings_of(table);
+    pub fn check_sharing(
+        table: &TableName,
+        settings: &TableSettings,
+        topics: Vec<&str>,
+        earlier: Vec<&str>,
+    ) -> Result<()> {
         let is_routed = |topic: &str| settings.topics.iter().any(|listed| listed == topic);
         let default_name = |topic: &str| Naming::default().table_for(topic);
         for topic in &topics {
@@ -173,8 +181,7 @@ impl Config {
     }
 
     /// The settings for folding one table again, in a private warehouse under `directory`.
-    pub fn for_scratch(&self, table: &TableName, topics: Vec<String>, directory: &std::path::Path) -> Self {
-        let own = TableSettings::clone(&self.settings_of(table));
+    pub fn for_scratch(&self, table: &TableName, own: &TableSettings, topics: Vec<String>, directory: &Path) -> Self {
         let maintenance = MaintenanceSettings {
             compact: false,
             trim: false,
@@ -186,8 +193,8 @@ impl Config {
         let (deletes, deletes_reason, readers, partition_by, properties) = Default::default();
         let own = TableSettings {
             topics: topics.clone(),
-            start: Start::Earliest,
-            branch: "main".into(),
+            start: None,
+            branch: None,
             creation: layout::Creation::default(),
             deletes,
             deletes_reason,
@@ -196,7 +203,7 @@ impl Config {
             partition_by,
             properties,
             maintenance,
-            ..own
+            ..own.clone()
         };
         Self {
             name: Some(self.group()),
@@ -228,12 +235,23 @@ impl Config {
         topics.into_iter().collect()
     }
 
-    /// Whether the settings ask for `topic`. With neither a list nor a pattern they ask for every topic of a dump.
+    /// Whether the settings ask for `topic`.
     pub fn wants(&self, topic: &str) -> bool {
-        let unfiltered = self.kafka.topics.is_empty() && self.kafka.topics_regex.is_none();
+        self.takes(topic, self.kafka.topics_regex.as_ref().is_some_and(|pattern| pattern.is_match(topic)))
+    }
+
+    /// With neither a list nor a pattern, the settings ask for every topic of a dump.
+    pub fn wants_from_dump(&self, topic: &str) -> bool {
+        self.wants(topic) || self.takes(topic, !self.filters_topics())
+    }
+
+    pub fn filters_topics(&self) -> bool {
+        !self.kafka.topics.is_empty() || self.kafka.topics_regex.is_some()
+    }
+
+    fn takes(&self, topic: &str, matches: bool) -> bool {
         let is_dead_letters = matches!(&self.dead_letters, Some(DeadLetterTarget::Topic(name)) if name == topic);
-        let matches = self.kafka.topics_regex.as_ref().is_some_and(|pattern| pattern.is_match(topic));
-        let matches = (unfiltered || matches) && !self.routing.as_ref().is_some_and(|routing| routing.drops(topic));
+        let matches = matches && !self.routing.as_ref().is_some_and(|routing| routing.drops(topic));
         // The connectors of `frazil serve` are stored with their secrets, which must not reach a table.
         !is_dead_letters
             && topic != self.api.config_topic
@@ -268,7 +286,7 @@ fn read_memory_limit(section: &mut Section) -> Result<usize> {
     }
 }
 
-fn read_errors(section: &mut Section) -> Result<Option<DeadLetterTarget>> {
+fn read_errors(section: &mut Section) -> Result<(bool, DeadLetterTarget)> {
     let tolerate = section.choice("tolerance", &[("none", false), ("all", true)])?.unwrap_or(false);
     let target = match (section.parsed("table", TableName::parse)?, section.text("topic")?) {
         (Some(_), Some(_)) => return Err(section.invalid("topic", "set either `table` or `topic`")),
@@ -277,28 +295,17 @@ fn read_errors(section: &mut Section) -> Result<Option<DeadLetterTarget>> {
             DeadLetterTarget::Table(table.unwrap_or_else(|| TableName::new(INTERNAL_NAMESPACE, "dead_letters")))
         }
     };
-    Ok(tolerate.then_some(target))
-}
-
-fn read_types(section: &mut Section) -> Result<TypeSettings> {
-    let not_empty =
-        |text: &str| if text.is_empty() { Err("it cannot be empty".to_owned()) } else { Ok(text.to_owned()) };
-    Ok(TypeSettings {
-        time: section.flag("time")?.unwrap_or(false),
-        uuid: section.flag("uuid")?.unwrap_or(false),
-        nanoseconds: section.flag("nanoseconds")?.unwrap_or(false),
-        placeholder: section.parsed("placeholder", not_empty)?.unwrap_or_else(|| "__debezium_unavailable_value".into()),
-        like_connect: section.choice("mapping", &[("frazil", false), ("connect", true)])?.unwrap_or(false),
-    })
+    Ok((tolerate, target))
 }
 
 type Tables = BTreeMap<TableName, Arc<TableSettings>>;
 
 fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
     let mut defaults = Table::new();
-    for name in ["maintenance", "changelog", "history"] {
+    for name in ["maintenance", "changelog", "history", "types"] {
         // Checked under their own names first, so that an error names the place where they were written.
-        let section = Table::from_iter([(name.to_owned(), root.table(name)?.into())]);
+        let values = root.table(name)?;
+        let section = Table::from_iter((!values.is_empty()).then(|| (name.to_owned(), values.into())));
         read_table(String::new(), section.clone())?;
         merge(&mut defaults, section);
     }
@@ -306,6 +313,10 @@ fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
     if defaults.contains_key("topics") {
         return Err(root.invalid("defaults.topics", "list topics under [kafka], or under one table"));
     }
+    read_table("defaults".into(), defaults.clone())?;
+    let lists: Table =
+        exclude::LISTS.iter().filter_map(|list| Some((list.to_string(), defaults.remove(*list)?))).collect();
+    defaults.extend((!lists.is_empty()).then(|| (rules::DEFAULT_LISTS.to_owned(), lists.into())));
     let default_settings = read_table("defaults".into(), defaults.clone())?;
     let mut tables = Tables::new();
     for (name, own) in group_by_table(root.table("tables")?)? {
@@ -329,9 +340,7 @@ fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
 }
 
 fn read_table(path: String, values: Table) -> Result<Arc<TableSettings>> {
-    let mut section = Section::new(path, values);
-    let settings = TableSettings::read(&mut section)?;
-    section.finish().map(|()| Arc::new(settings))
+    TableSettings::parse(path, values).map(Arc::new)
 }
 
 /// Accepts `[tables.shop.orders]` beside `[tables."shop.orders"]`, since a shell strips the quotes.

@@ -46,6 +46,18 @@ impl Naming {
         Ok(Self { template: Some(template.to_owned()) })
     }
 
+    pub fn is_default(&self) -> bool {
+        self.template.is_none()
+    }
+
+    /// Whether the name has the form that the template gives.
+    pub fn can_give(&self, name: &TableName) -> bool {
+        // No template holds a line break, and escaping leaves one as it is.
+        let form = regex::escape(&fill(self.template.as_deref().unwrap_or("{prefix}.{table}"), ["\n"; 4]));
+        let pattern = regex::Regex::new(&format!("^{}$", form.replace('\n', "[a-z0-9_]+")));
+        pattern.is_ok_and(|pattern| pattern.is_match(&name.to_string()))
+    }
+
     pub fn table_for(&self, topic: &str) -> TableName {
         let parts: Vec<String> = topic.splitn(3, '.').map(portable).collect();
         let (prefix, schema, table, default) = match parts.as_slice() {

@@ -65,7 +65,7 @@ pub(super) fn read_formats(section: &mut Section, readers: &[Reader]) -> Result<
 
 /// Picks the delete format that Hudi needs where the user has named none, and refuses what cannot be exact.
 pub(super) fn settle_deletes(settings: &mut TableSettings, section: &Section) -> Result<()> {
-    if !settings.publish.is_empty() && settings.branch != "main" {
+    if !settings.publish.is_empty() && settings.branch() != "main" {
         return Err(section.invalid("publish", "only the branch \"main\" can be published"));
     }
     let is_open = settings.deletes.is_none() || settings.deletes_reason.is_some();
@@ -133,7 +133,7 @@ mod tests {
     use crate::config::{Config, Document};
 
     fn load(text: &str) -> Result<Config> {
-        Config::from_document(Document::parse(text.as_bytes())?)
+        Config::from_document(Document::parse(text)?)
     }
 
     fn refusal(text: &str) -> String {

@@ -44,6 +44,12 @@ impl Section {
         }
     }
 
+    /// A section that Frazil itself has put there, and that no hint should name.
+    pub fn inner(&mut self, key: &str) -> Self {
+        let values = self.values.remove(key).and_then(|value| value.try_into().ok());
+        Self::new(self.path.clone(), values.unwrap_or_default())
+    }
+
     /// Reads the section `key` with `read`, and then refuses what that left over.
     pub fn section<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut section = Self::new(self.path_of(key), self.table(key)?);

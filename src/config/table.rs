@@ -1,13 +1,16 @@
 //! The settings of one table.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use iceberg::spec::Transform;
 
-use super::layout::{Creation, SinkLayout};
+use super::exclude::Exclusions;
+use super::layout::{Creation, Fact, SinkLayout};
 use super::publish::{PublishFormat, read_formats, settle_deletes};
 use super::readers::{DeleteFormat, Reader, pick_format, unable_to_read};
+use super::rules::Rules;
 use super::section::{Section, choose};
 use crate::change::{Kind, Unit};
 use crate::error::Result;
@@ -97,7 +100,19 @@ pub struct MaintenanceSettings {
 }
 
 #[derive(Clone, Debug)]
+pub struct TypeSettings {
+    pub time: bool,
+    pub uuid: bool,
+    pub nanoseconds: bool,
+    pub placeholder: String,
+    /// The types that Kafka Connect's sinks choose, in place of ours.
+    pub like_connect: bool,
+}
+
+#[derive(Clone, Debug)]
 pub struct TableSettings {
+    /// What the user wrote for those of these settings that the table stores.
+    pub rules: Rules,
     pub topics: Vec<String>,
     pub deletes: Option<DeleteFormat>,
     /// Why `readers` led to `deletes`.
@@ -109,18 +124,22 @@ pub struct TableSettings {
     pub partition_by: Option<Vec<PartitionTerm>>,
     pub sort_by: Vec<String>,
     pub zorder_by: Vec<String>,
-    pub start: Start,
+    pub start: Option<Start>,
+    /// Whether Frazil may write to a table that someone else has filled.
+    pub adopt: bool,
     pub accept_gap: bool,
-    pub branch: String,
+    /// None where the user named none.
+    pub branch: Option<String>,
     pub properties: BTreeMap<String, String>,
     pub include: Option<Vec<String>>,
-    pub exclude: Vec<String>,
+    pub exclude: Exclusions,
     pub metadata_columns: Vec<MetadataColumn>,
     pub soft_deletes: bool,
     pub order_by: Option<String>,
     pub column_types: BTreeMap<String, ColumnType>,
     /// From a column's old name to its new one.
     pub renamed: BTreeMap<String, String>,
+    pub types: TypeSettings,
     pub maintenance: MaintenanceSettings,
     pub layout: Option<SinkLayout>,
     pub creation: Creation,
@@ -129,34 +148,88 @@ pub struct TableSettings {
 }
 
 impl TableSettings {
-    pub(super) fn read(section: &mut Section) -> Result<Self> {
+    /// `path` is where errors say that the values stand.
+    pub(super) fn parse(path: String, values: toml::Table) -> Result<Self> {
+        let (rules, mut section) = (Rules::among(&values), Section::new(path, values));
+        let settings = Self::read(&mut section, rules)?;
+        section.finish().map(|()| settings)
+    }
+
+    /// These settings, with the table's `stored` rules where the user gave no value.
+    pub fn with_stored(self: &Arc<Self>, stored: &Rules) -> Result<Arc<Self>> {
+        let rules = stored.updated(&self.rules);
+        if rules == self.rules {
+            return Ok(self.clone());
+        }
+        let ruled = Self::parse(String::new(), rules.0).map_err(|error| error.at("with the rules that it stores"))?;
+        Ok(Arc::new(Self {
+            rules: ruled.rules,
+            mode: ruled.mode,
+            key: ruled.key,
+            include: ruled.include,
+            exclude: ruled.exclude,
+            metadata_columns: ruled.metadata_columns,
+            soft_deletes: ruled.soft_deletes,
+            order_by: ruled.order_by,
+            column_types: ruled.column_types,
+            renamed: ruled.renamed,
+            layout: ruled.layout,
+            sort_by: ruled.sort_by,
+            zorder_by: ruled.zorder_by,
+            types: ruled.types,
+            maintenance: MaintenanceSettings { compact: self.maintenance.compact, ..ruled.maintenance },
+            ..Self::clone(self)
+        }))
+    }
+
+    /// For a changelog or the dead letters, which have one branch and are not published.
+    pub fn for_internal_table(&self) -> Arc<Self> {
+        Arc::new(Self { branch: None, publish: Vec::new(), ..self.clone() })
+    }
+
+    pub fn branch(&self) -> &str {
+        self.branch.as_deref().unwrap_or(iceberg::spec::MAIN_BRANCH)
+    }
+
+    /// Whether some of a record's values must be stored nowhere.
+    pub fn leaves_columns_out(&self) -> bool {
+        self.include.is_some() || !self.exclude.is_empty()
+    }
+
+    fn read(section: &mut Section, rules: Rules) -> Result<Self> {
+        // `*` takes back a list that the table stores.
+        let unless_star = |list: Option<Vec<String>>| list.filter(|names| names != &["*"]);
+        let renamed = section.pairs("renamed")?;
         let readers = section.parsed_list("readers", Reader::parse)?.unwrap_or_default();
         let (deletes, deletes_reason) = read_deletes(section, &readers)?;
         let metadata_names = MetadataColumn::NAMES.map(|(name, column)| (&name[1..], column));
         let mut settings = Self {
+            rules,
             topics: section.list("topics")?.unwrap_or_default(),
             deletes,
             deletes_reason,
             publish: read_formats(section, &readers)?,
             readers,
             mode: section.choice("mode", &Mode::NAMES)?,
-            key: section.list("key")?,
+            key: unless_star(section.list("key")?),
             partition_by: section.parsed_list("partition_by", parse_partition_term)?,
             sort_by: section.list("sort_by")?.unwrap_or_default(),
             zorder_by: section.list("zorder_by")?.unwrap_or_default(),
-            start: section.parsed("start", parse_start)?.unwrap_or_default(),
+            start: section.parsed("start", parse_start)?,
+            adopt: section.flag("adopt")?.unwrap_or(false),
             accept_gap: section.flag("accept_gap")?.unwrap_or(false),
-            branch: section.text("branch")?.unwrap_or_else(|| "main".into()),
+            branch: section.text("branch")?,
             properties: section.pairs("properties")?,
-            include: section.list("include")?,
-            exclude: section.list("exclude")?.unwrap_or_default(),
+            include: unless_star(section.list("include")?),
+            exclude: Exclusions::read(section, &renamed)?,
             metadata_columns: section
                 .parsed_list("metadata_columns", |text| choose(text.trim_start_matches('_'), &metadata_names))?
                 .unwrap_or_default(),
             soft_deletes: section.flag("soft_deletes")?.unwrap_or(false),
-            order_by: section.text("order_by")?,
+            order_by: section.text("order_by")?.filter(|column| !column.is_empty()),
             column_types: read_column_types(section)?,
-            renamed: section.pairs("renamed")?,
+            renamed,
+            types: section.section("types", read_types)?,
             maintenance: read_maintenance(section)?,
             layout: section.section("layout", SinkLayout::read)?,
             creation: section.section("create", Creation::read)?,
@@ -179,9 +252,23 @@ impl TableSettings {
         if !self.sort_by.is_empty() && !self.zorder_by.is_empty() {
             return Err(section.invalid("zorder_by", "set either `sort_by` or `zorder_by`"));
         }
-        let mut needed = self.key.iter().flatten().chain(&self.order_by);
+        let added = self.metadata_columns.iter().map(|column| column.column_name());
+        let named = self.key.iter().flatten().chain(&self.order_by).map(String::as_str);
+        let mut needed = named.chain(added).chain(self.soft_deletes.then_some(DELETED_COLUMN));
         if let Some(column) = needed.find(|column| self.exclude.contains(column)) {
-            return Err(section.invalid("exclude", format!("`{column}` is needed by `key` or `order_by`")));
+            let problem = format!("`{column}` is needed by `key`, `order_by`, `metadata_columns` or `soft_deletes`");
+            return Err(section.invalid("exclude", problem));
+        }
+        for added in self.layout.iter().flat_map(|layout| &layout.added) {
+            let copies = match &added.fact {
+                Fact::Field(path) => path.split('.').any(|step| self.exclude.contains(step)),
+                Fact::KeyText => !self.exclude.is_empty(),
+                _ => false,
+            };
+            if copies || self.exclude.contains(added.parent.as_ref().unwrap_or(&added.name)) {
+                let problem = format!("`layout.added` or a transform may store it as `{}`; remove that", added.name);
+                return Err(section.invalid("exclude", problem));
+            }
         }
         if let Some(name) = self.renamed.values().find(|name| self.renamed.contains_key(*name)) {
             return Err(section.invalid(
@@ -215,6 +302,18 @@ fn read_deletes(section: &mut Section, readers: &[Reader]) -> Result<(Option<Del
             )),
         },
     }
+}
+
+fn read_types(section: &mut Section) -> Result<TypeSettings> {
+    let not_empty =
+        |text: &str| if text.is_empty() { Err("it cannot be empty".to_owned()) } else { Ok(text.to_owned()) };
+    Ok(TypeSettings {
+        time: section.flag("time")?.unwrap_or(false),
+        uuid: section.flag("uuid")?.unwrap_or(false),
+        nanoseconds: section.flag("nanoseconds")?.unwrap_or(false),
+        placeholder: section.parsed("placeholder", not_empty)?.unwrap_or_else(|| "__debezium_unavailable_value".into()),
+        like_connect: section.choice("mapping", &[("frazil", false), ("connect", true)])?.unwrap_or(false),
+    })
 }
 
 fn read_maintenance(section: &mut Section) -> Result<MaintenanceSettings> {

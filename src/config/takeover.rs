@@ -13,6 +13,8 @@ pub struct TakeoverSettings {
     pub control_topic: String,
     /// Where a table begins that the sink never wrote to.
     pub otherwise: Start,
+    /// Whether to go on where Kafka cannot show that the sink is stopped and has committed all its files.
+    pub accept_unchecked: bool,
 }
 
 impl TakeoverSettings {
@@ -20,6 +22,7 @@ impl TakeoverSettings {
         let group = section.text("group")?.or_else(|| name.map(|name| format!("connect-{name}")));
         let (offsets_group, control_topic) = (section.text("offsets_group")?, section.text("control_topic")?);
         let otherwise = section.choice("otherwise", &[("earliest", Start::Earliest), ("latest", Start::Latest)])?;
+        let accept_unchecked = section.flag("accept_unchecked")?.unwrap_or(false);
         if name.is_some() && group.as_deref() == name {
             return Err(section.invalid("group", "it is also `name`; give Frazil a consumer group of its own"));
         }
@@ -28,6 +31,7 @@ impl TakeoverSettings {
             group,
             control_topic: control_topic.unwrap_or_else(|| "control-iceberg".into()),
             otherwise: otherwise.unwrap_or_default(),
+            accept_unchecked,
         }))
     }
 }

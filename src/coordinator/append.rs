@@ -128,6 +128,7 @@ pub async fn append(
     let mut edit = Edit { added: write(table, &fitted).await?, ..Edit::default() };
     let mut backoff = Backoff::for_conflicts();
     for _ in 0..COMMIT_TRIES {
+        super::sink::check_sink_stayed_stopped(table)?;
         edit.state = table.state()?;
         let columns_survive = table.has_fields_of(&written_with);
         match fence(&edit.state.offsets, spans) {

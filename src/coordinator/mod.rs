@@ -1,7 +1,9 @@
 //! The commit coordinator: it ties a table's Kafka offsets to Iceberg snapshots.
 
+pub mod adoption;
 mod append;
 mod decide;
+pub mod exclusion;
 mod extras;
 pub mod setup;
 mod sink;
@@ -24,7 +26,7 @@ use crate::source::Source;
 use crate::table::catalog::Catalog;
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
-use crate::table::{Edit, Table, Usage};
+use crate::table::{Edit, Table};
 
 pub enum Flushed {
     /// With the changelog's new file, if it can be handed over.
@@ -50,6 +52,8 @@ pub struct Coordinator {
     changelog: Option<Table>,
     /// Where a table that has no offsets begins.
     origin: State,
+    /// Whether the user or a takeover has decided that.
+    has_start: bool,
     /// The columns that `layout.evolve` has kept out, each of which is reported once.
     left_out: BTreeSet<String>,
 }
@@ -63,13 +67,23 @@ impl Coordinator {
         topics: &BTreeSet<Arc<str>>,
     ) -> Result<Self> {
         let settings = config.settings_of(name);
-        let main = Table::load(catalog, name, &Usage::of(&settings)).await?;
+        let mut main = Table::load(catalog, name, &settings).await?;
         let profile = main.as_ref().map(|main| Profile::of(main.metadata())).transpose()?.flatten();
+        if let Some(main) = &mut main {
+            if profile.is_none() {
+                adoption::check_consent(config, main)?;
+            }
+            adoption::check_branch(main)?;
+            sink::check_sink_stayed_stopped(main)?;
+            main.check_owner().await?;
+        }
+        let settings = main.as_ref().map_or(settings, |main| main.settings().clone());
         let earlier = profile.iter().flat_map(|profile| &profile.topics).map(String::as_str);
-        config.check_sharing(name, topics.iter().map(AsRef::as_ref).collect(), earlier.collect())?;
+        Config::check_sharing(name, &settings, topics.iter().map(AsRef::as_ref).collect(), earlier.collect())?;
         Ok(Self {
             name: name.clone(),
             config: config.clone(),
+            has_start: settings.start.is_some(),
             settings: sink::with_table_key(settings, main.as_ref()),
             catalog: catalog.clone(),
             topics: topics.clone(),
@@ -91,21 +105,22 @@ impl Coordinator {
         let mut coordinator = Self::inspect(config, catalog, name, topics).await?;
         if coordinator.profile.is_some() {
             coordinator.settle(None).await?;
-        } else if coordinator.settings.start == Start::Connect {
-            coordinator.origin.offsets = sink::take_over(config, source, name, coordinator.main(), topics).await?;
+        } else if coordinator.settings.start == Some(Start::Connect) {
+            (coordinator.origin.offsets, coordinator.has_start) =
+                sink::take_over(config, source, name, coordinator.main(), topics).await?;
             coordinator.pin_origin().await?;
-        } else if coordinator.settings.start != Start::Earliest {
+        } else if let Some(start) = coordinator.settings.start.filter(|start| *start != Start::Earliest) {
             for topic in topics {
-                coordinator.origin.offsets.raise_to(&source.resolve_start(topic, coordinator.settings.start).await?);
+                coordinator.origin.offsets.raise_to(&source.resolve_start(topic, start).await?);
             }
             coordinator.pin_origin().await?;
         }
-        coordinator.check_log(source).await.map(|()| coordinator)
+        Ok(coordinator)
     }
 
     /// A table that exists keeps the start that it was first given, unless that is a sink's, which may have run again.
     async fn pin_origin(&mut self) -> Result<()> {
-        let (origin, follows_sink) = (self.origin.to_json(None)?, self.settings.start == Start::Connect);
+        let (origin, follows_sink) = (self.origin.to_json(None)?, self.settings.start == Some(Start::Connect));
         let is_pinned = |main: &Table| {
             main.metadata().properties().get(profile::ORIGIN).is_some_and(|pinned| !follows_sink || *pinned == origin)
         };
@@ -120,7 +135,11 @@ impl Coordinator {
 
     async fn settle(&mut self, adopted: Option<&Profile>) -> Result<()> {
         let Some(main) = &mut self.main else { return Ok(()) };
-        let profile = setup::align(main, &self.settings, &self.topics, adopted).await?;
+        let exclusions = exclusion::examine(main).await?;
+        // The rules are stored even if the table then stops, so that `frazil purge` and every later command know them.
+        let profile = setup::align(main, &self.settings, &self.topics, adopted, &exclusions.properties).await?;
+        main.update_owner().await?;
+        exclusions.check(main)?;
         if profile.mode == Mode::Upsert {
             let mut changelog = changelog::open(main).await?;
             // Nanosecond columns go through the changelog too.
@@ -137,6 +156,24 @@ impl Coordinator {
         }
         self.profile = Some(profile);
         Ok(())
+    }
+
+    pub fn settings(&self) -> &Arc<TableSettings> {
+        &self.settings
+    }
+
+    /// The excluded names that need no search among the source's columns.
+    pub fn checked_exclusions(&self) -> BTreeSet<String> {
+        self.main.as_ref().map(|main| profile::checked_exclusions(main.metadata())).unwrap_or_default()
+    }
+
+    /// Remembers that these names are columns of the source, which may drop them later.
+    pub async fn record_exclusions(&mut self, found: BTreeSet<String>) -> Result<()> {
+        let checked = &self.checked_exclusions() | &found;
+        let Some(main) = self.main.as_mut().filter(|_| !found.is_empty() && self.profile.is_some()) else {
+            return Ok(());
+        };
+        main.set_properties([(profile::EXCLUDED.to_owned(), serde_json::to_string(&checked)?)].into()).await
     }
 
     pub fn main(&self) -> Option<&Table> {
@@ -200,6 +237,9 @@ impl Coordinator {
             return Ok(now.profile.is_none() && now.main.is_some() == self.main.is_some());
         };
         main.refresh().await?;
+        if main.settings().rules != self.settings.rules {
+            return Ok(false);
+        }
         let Some(changelog) = &mut self.changelog else { return Ok(true) };
         changelog.refresh().await?;
         Ok(changelog::continues(&changelog.state()?, &main.state()?))
@@ -219,7 +259,7 @@ impl Coordinator {
             self.main.as_ref().map(|main| profile::identifier_names(main.metadata())).filter(|names| !names.is_empty());
         Ok(Options {
             settings: self.settings.clone(),
-            types: self.config.types.clone(),
+
             apicurio: self.config.registry.as_ref().is_some_and(|registry| registry.apicurio),
             known: known.into_iter().map(|column| (column.name.clone(), column)).collect(),
             origin: self.profile.as_ref().map_or(Origin::Unknown, |profile| profile.records),
@@ -246,6 +286,7 @@ impl Coordinator {
                     first,
                     profile::identifier_names(main.metadata()),
                 );
+                adoption::check_start(main, &profile, batches, self.has_start)?;
                 setup::wanted_profile(
                     main,
                     &self.settings,
@@ -282,7 +323,11 @@ impl Coordinator {
         let Some((profile, columns)) = self.plan(batches).await? else { return Ok(()) };
         if self.main.is_none() {
             let table = setup::new_table(&self.settings, &profile, &columns, &self.origin)?;
-            self.main = Some(Table::create(&self.catalog, &self.name, &Usage::of(&self.settings), table).await?);
+            let main = Table::create(&self.catalog, &self.name, &self.settings, table).await?;
+            if Profile::of(main.metadata())?.is_none() {
+                return Err(Error::stale("someone else created it first"));
+            }
+            self.main = Some(main);
         }
         self.settle(Some(&profile)).await?;
         tracing::info!(
@@ -336,6 +381,13 @@ impl Coordinator {
         }
         if fence(&self.stored()?.offsets, spans) == Fence::Moved || self.stored()?.epoch != epoch {
             return Ok(Flushed::Fenced);
+        }
+        if let Some(main) = &self.main {
+            // These batches were decoded under rules that someone has changed since.
+            if main.settings().rules != self.settings.rules {
+                return Ok(Flushed::Fenced);
+            }
+            sink::check_sink_stayed_stopped(main)?;
         }
         self.keep_known_columns(&mut batches)?;
         batches.iter_mut().try_for_each(|batch| add_extra_columns(batch, &self.settings, &profile))?;

@@ -39,8 +39,16 @@ pub fn first_profile(
     }
 }
 
+pub fn check_key_is_stored(settings: &TableSettings, key: &[String]) -> Result<()> {
+    match key.iter().find(|name| settings.exclude.contains(name)) {
+        Some(name) => Err(Error::usage(format!("`exclude` names the column {name:?}, which is part of the key"))),
+        None => Ok(()),
+    }
+}
+
 /// Refuses settings that name a column which is not there, or that the table's kind cannot honour.
 pub fn check_settings(settings: &TableSettings, profile: &Profile, columns: &[Column]) -> Result<()> {
+    check_key_is_stored(settings, &profile.key)?;
     let named = [
         ("key", profile.key.as_slice()),
         ("order_by", settings.order_by.as_slice()),
@@ -53,9 +61,7 @@ pub fn check_settings(settings: &TableSettings, profile: &Profile, columns: &[Co
             return Err(no_such_column(setting, name, columns.iter().map(|column| column.name.as_str())));
         }
     }
-    if let Some(name) = profile.key.iter().find(|name| settings.exclude.contains(name)) {
-        return Err(Error::usage(format!("`exclude` names the column {name:?}, which is part of the key")));
-    }
+
     if profile.mode == Mode::Upsert && profile.key.is_empty() && (settings.soft_deletes || settings.order_by.is_some())
     {
         return Err(Error::usage(
@@ -100,6 +106,7 @@ pub fn new_table(settings: &TableSettings, profile: &Profile, columns: &[Column]
     properties.extend(creation.properties.clone());
     properties.extend(settings.properties.clone());
     properties.extend(profile.properties()?);
+    properties.insert(profile::RULES.into(), settings.rules.to_json()?);
     if *origin != State::default() {
         properties.insert(profile::ORIGIN.into(), origin.to_json(None)?);
     }
@@ -154,6 +161,7 @@ pub fn wanted_profile(
     }
     let key =
         settings.key.clone().filter(|_| profile.mode == Mode::Upsert).unwrap_or_else(|| profile.renamed_key(settings));
+    check_key_is_stored(settings, &key)?;
     Ok(Profile {
         deletes,
         key,
@@ -168,6 +176,7 @@ pub async fn align(
     settings: &TableSettings,
     topics: &BTreeSet<Arc<str>>,
     adopted: Option<&Profile>,
+    properties: &HashMap<String, String>,
 ) -> Result<Profile> {
     let mut backoff = Backoff::for_conflicts();
     loop {
@@ -183,6 +192,8 @@ pub async fn align(
             .properties
             .clone()
             .into_iter()
+            .chain(properties.clone())
+            .chain([(profile::SINCE.to_owned(), profile::since_ms(table.metadata()).to_string())])
             .filter(|(name, value)| table.metadata().properties().get(name) != Some(value))
             .collect();
         updates.extend((!changed.is_empty()).then_some(TableUpdate::SetProperties { updates: changed }));

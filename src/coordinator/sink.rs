@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray};
+use iceberg::spec::SnapshotRef;
 
 use super::Coordinator;
 use crate::change::{ChangeBatch, Column, Kind, Offsets, Op, Origin, Unit, cast};
-use crate::config::{Config, Mode, Routing, Start, TableName, TableSettings};
-use crate::error::{Error, Result, excerpt};
+use crate::config::{Config, Mode, Routing, Start, TableName, TableSettings, TakeoverSettings};
+use crate::error::{Error, Result};
 use crate::source::{Cluster, Handover, Source};
 use crate::table::evolve::without_ids;
 use crate::table::profile::{CREATED, identifier_names};
@@ -47,11 +48,39 @@ fn marks(main: Option<&Table>) -> Vec<(&String, &String)> {
         .collect()
 }
 
+fn own_mark(settings: &TakeoverSettings) -> String {
+    format!("{OFFSETS_PROPERTY}{}.{}", settings.control_topic, settings.offsets_group)
+}
+
+/// Whether the sink that is taken over has committed to the table.
+pub fn has_written(config: &Config, table: &Table) -> bool {
+    let own = config.takeover.as_ref().map(own_mark);
+    marks(Some(table)).into_iter().any(|(property, _)| Some(property) == own.as_ref())
+}
+
+/// A sink that runs again after the takeover adds records that Frazil has stored, or will store.
+pub fn check_sink_stayed_stopped(table: &Table) -> Result<()> {
+    let has = |snapshot: &SnapshotRef, prefix: &str| {
+        snapshot.summary().additional_properties.keys().any(|property| property.starts_with(prefix))
+    };
+    let newer = state::ancestry(table.metadata(), table.head()).take_while(|own| !has(own, state::SUMMARY_KEY));
+    let has_state = table.metadata().properties().contains_key(&state::copy_key(table.branch()));
+    let is_taken_over = has_state && table.settings().start == Some(Start::Connect);
+    match newer.filter(|own| is_taken_over && has(own, OFFSETS_PROPERTY)).last() {
+        Some(snapshot) => Err(Error::stop(format!(
+            "a Kafka Connect sink has written to it since the takeover, so it may hold records twice. Stop the connector, \
+             and roll the table back to before snapshot {}, or run `frazil rebuild`",
+            snapshot.snapshot_id()
+        ))),
+        None => Ok(()),
+    }
+}
+
 fn handover(config: &Config, name: &TableName, main: Option<&Table>, topics: &BTreeSet<Arc<str>>) -> Result<Handover> {
     let settings = config.takeover.clone().ok_or_else(|| {
         Error::usage("start = \"connect\" needs the connector's name in `name`, or its group in `takeover.group`")
     })?;
-    let own = format!("{OFFSETS_PROPERTY}{}.{}", settings.control_topic, settings.offsets_group);
+    let own = own_mark(&settings);
     let committed: BTreeMap<i32, i64> = match marks(main).into_iter().find(|(property, _)| **property == own) {
         Some((_, json)) => serde_json::from_str(json).map_err(|error| Error::from(error).at(&own))?,
         None => BTreeMap::new(),
@@ -74,14 +103,14 @@ fn beginning(offsets: Offsets, main: Option<&Table>, group: &str) -> Result<Begi
     }
 }
 
-/// The offsets at which the stopped sink left the table.
+/// The offsets at which the table begins, and whether the stopped sink left it there.
 pub async fn take_over(
     config: &Config,
     source: &dyn Source,
     name: &TableName,
     main: Option<&Table>,
     topics: &BTreeSet<Arc<str>>,
-) -> Result<Offsets> {
+) -> Result<(Offsets, bool)> {
     let handover = handover(config, name, main, topics)?;
     let (group, otherwise) = (handover.settings.offsets_group.clone(), handover.settings.otherwise);
     let found = source.take_over(handover).await?;
@@ -89,7 +118,7 @@ pub async fn take_over(
     match beginning(found, main, &group)? {
         Beginning::Resume(resumed) => {
             tracing::info!("table {name}: taking over from the offsets of consumer group {group}");
-            offsets = resumed;
+            return Ok((resumed, true));
         }
         Beginning::Missing => {
             tracing::warn!("table {name} does not exist, so it starts at the earliest offset, not at those of {group}");
@@ -100,13 +129,13 @@ pub async fn take_over(
             }
         }
     }
-    Ok(offsets)
+    Ok((offsets, false))
 }
 
 impl Coordinator {
     /// Makes the takeover's checks and changes nothing. Returns what a run would do; none if it has nothing to take over.
     pub async fn try_takeover(&self, cluster: Arc<Cluster>) -> Result<Option<String>> {
-        if self.profile.is_some() || self.settings.start != Start::Connect {
+        if self.profile.is_some() || self.settings.start != Some(Start::Connect) {
             return Ok(None);
         }
         let handover = handover(&self.config, &self.name, self.main(), &self.topics)?;
@@ -142,7 +171,7 @@ pub fn check_route(routing: &Routing, settings: &TableSettings, batch: &ChangeBa
     for event in &batch.events {
         let value = values.next().flatten();
         if event.op != Op::Truncate && value != Some(expected.as_str()) {
-            let found = value.map_or_else(|| "missing".to_owned(), |value| format!("{:?}", excerpt(value, 100)));
+            let found = if value.is_some() { "different" } else { "missing" };
             return Err(Error::usage(format!(
                 "{} offset {}: its {field} is {found}, where the topic's name implies {expected:?}; {REMEDY}",
                 event.at, event.offset

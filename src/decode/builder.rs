@@ -17,7 +17,6 @@ use crate::change::number::{Digits, special_double};
 use crate::change::time::NANOS_PER_DAY;
 use crate::change::{Column, Kind, Unit};
 use crate::config::{ColumnType, TypeSettings};
-use crate::error::excerpt;
 
 #[derive(Clone)]
 pub struct Builder {
@@ -364,7 +363,7 @@ impl Builder {
             (kind, Some(declared)) if kind == declared => String::new(),
             _ => "; `column_types` can give the column another type".into(),
         };
-        Err(Fault::bad(format_args!("the value {:?} is not a valid {}{remedy}", excerpt(&text, 40), self.kind)))
+        Err(Fault::bad(format_args!("its value is not a valid {}{remedy}", self.kind)))
     }
 
     /// Takes the values out, leaving the builder empty.

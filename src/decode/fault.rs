@@ -12,6 +12,8 @@ pub type Decoded<T> = Result<T, Fault>;
 pub enum Fault {
     /// The record itself is at fault.
     Bad(String),
+    /// The settings cannot be obeyed for such records, so none of them is a dead letter.
+    Refused(String),
     /// Fetch this schema, pass it to `Decoder::learn`, and try again.
     NeedsSchema(SchemaId),
     /// A value does not fit its column's inferred type. The decoder handles this itself.

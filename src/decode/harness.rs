@@ -1,9 +1,7 @@
 //! Drives a decoder over raw messages, for the tests and the fuzz targets.
 
-use std::collections::HashMap;
-
 use super::{Decoder, Fault, Options};
-use crate::change::{Origin, Records, SchemaText, TopicPartition, render};
+use crate::change::{Records, SchemaText, TopicPartition, render};
 use crate::config::{Config, Document, TableName};
 
 pub struct Harness {
@@ -15,17 +13,9 @@ pub struct Harness {
 impl Harness {
     /// Every Avro message is read with `avro_schema`.
     pub fn new(settings: &str, avro_schema: &str) -> Self {
-        let config = Config::from_document(Document::parse(settings.as_bytes()).unwrap()).unwrap();
+        let config = Config::from_document(Document::parse(settings).unwrap()).unwrap();
         let settings = config.settings_of(&TableName::new("a", "b"));
-        let options = Options {
-            mode: settings.mode,
-            settings,
-            types: config.types,
-            apicurio: false,
-            known: HashMap::new(),
-            origin: Origin::Unknown,
-            key: None,
-        };
+        let options = Options::without_table(settings, false);
         Self {
             decoder: Decoder::new(options),
             avro_schema: SchemaText { text: avro_schema.to_owned(), references: Vec::new() },

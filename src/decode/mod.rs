@@ -6,6 +6,7 @@ mod avro_schema;
 mod builder;
 mod context;
 mod cursor;
+mod exclusion;
 mod fault;
 mod frame;
 #[cfg(any(test, feature = "fuzz"))]
@@ -23,7 +24,7 @@ mod source_info;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use self::context::{Context, Placeholder};
@@ -38,7 +39,7 @@ use self::shape::Shape;
 use self::sink_layout::Reshaper;
 use self::source_info::SourceInfo;
 use crate::change::{Certainty, ChangeBatch, Column, Event, Op, Origin, Record, SchemaId, SchemaText, TopicPartition};
-use crate::config::{MetadataColumn, Mode, TableSettings, TypeSettings};
+use crate::config::{MetadataColumn, Mode, TableSettings};
 use crate::error::Result;
 
 /// The column of a Kafka key that is a single value.
@@ -48,7 +49,7 @@ const BATCH_BYTES: usize = 2 << 20;
 
 pub struct Options {
     pub settings: Arc<TableSettings>,
-    pub types: TypeSettings,
+
     pub apicurio: bool,
     /// What the table has settled, if it exists.
     pub known: HashMap<String, Column>,
@@ -69,7 +70,16 @@ impl Options {
     fn selects(&self, field: &str, name: &str, only_on_request: bool) -> bool {
         let listed = |list: &Vec<String>| list.iter().any(|item| item == field || item == name);
         let included = self.settings.include.as_ref().map_or(!only_on_request, listed);
-        (included && !listed(&self.settings.exclude)) || self.settings.order_by.as_deref() == Some(name)
+        included || self.settings.order_by.as_deref() == Some(name)
+    }
+
+    fn excludes(&self, field: &str, name: &str) -> bool {
+        self.settings.exclude.contains(field) || self.settings.exclude.contains(name)
+    }
+
+    /// For a topic of which no table knows anything yet.
+    pub fn without_table(settings: Arc<TableSettings>, apicurio: bool) -> Self {
+        Self { mode: settings.mode, settings, apicurio, known: HashMap::new(), origin: Origin::Unknown, key: None }
     }
 }
 
@@ -98,12 +108,13 @@ pub struct Decoder {
     sealed_bytes: usize,
     warnings: BTreeMap<String, u64>,
     is_control: bool,
+    source_columns: BTreeSet<String>,
 }
 
 impl Decoder {
     pub fn new(options: Options) -> Self {
         Self {
-            placeholder: Placeholder::new(&options.types.placeholder),
+            placeholder: Placeholder::new(&options.settings.types.placeholder),
             keys: Framer::new("key", options.apicurio),
             values: Framer::new("value", options.apicurio),
             reshaper: Reshaper::new(&options.settings),
@@ -114,6 +125,7 @@ impl Decoder {
             sealed_bytes: 0,
             warnings: BTreeMap::new(),
             is_control: false,
+            source_columns: BTreeSet::new(),
         }
     }
 
@@ -125,6 +137,11 @@ impl Decoder {
     /// Whether the topic is one of Debezium's own, which never becomes a table.
     pub fn is_control(&self) -> bool {
         self.is_control
+    }
+
+    /// The columns that the records have had, also those that are not stored.
+    pub fn source_columns(&self) -> &BTreeSet<String> {
+        &self.source_columns
     }
 
     /// Whether the topic has had a good record.
@@ -262,7 +279,10 @@ impl Decoder {
             .transpose()
             .map_err(|fault| fault.within("its key"))?
             .filter(|key| !key.is_null());
-        let key_body = self.choose_plan(outline, schema, key.as_ref())?;
+        let mut key_body = self.choose_plan(outline, schema, key.as_ref())?;
+        if !self.options.settings.exclude.is_empty() {
+            key_body = self.without_excluded(key_body, record, outline, mode)?;
+        }
         let keyless = mode == Mode::Upsert
             && self
                 .options
@@ -315,6 +335,32 @@ impl Decoder {
             self.warn("`key` is not the source's primary key, and its changes lack the old row, so a delete or a change of `key` may leave a row behind; set REPLICA IDENTITY FULL")?;
         }
         if self.open_bytes >= BATCH_BYTES { self.seal().map_err(Fault::bad) } else { Ok(()) }
+    }
+
+    /// The key, unless all of it is excluded. Fails where an excluded value would be stored all the same.
+    fn without_excluded<'a>(
+        &self,
+        key: Option<Body<'a>>,
+        record: &Record<'_>,
+        outline: &Outline<'_>,
+        mode: Mode,
+    ) -> Decoded<Option<Body<'a>>> {
+        let (settings, Some((id, plan))) = (&self.options.settings, &self.current) else { return Ok(key) };
+        if mode == Mode::Upsert && settings.key.is_none() {
+            exclusion::check_key_fields(&settings.exclude, &plan.key_names)?;
+        }
+        if outline.source.is_mongo && outline.origin == Origin::Envelope {
+            exclusion::check_document(&settings.exclude, record.value.unwrap_or_default())?;
+        }
+        let Some(whole) = key.filter(|_| id.key_form == KeyForm::Whole) else { return Ok(key) };
+        // With `key` naming one column, the whole key is taken for that column unless the user says otherwise.
+        if settings.exclude.contains(WHOLE_KEY_COLUMN) {
+            return Ok(None);
+        }
+        if let Some(row) = outline.after.or(outline.before) {
+            exclusion::check_whole_key(&settings.exclude, whole, row)?;
+        }
+        Ok(key)
     }
 
     /// Makes the current plan one that fits the record, and returns the key in the form that the plan reads.
@@ -375,6 +421,7 @@ impl Decoder {
             },
         };
         let plan = Plan::new(&layout, &self.options)?;
+        plan.add_source_columns(&self.options, &mut self.source_columns);
         // A later schema must see these as it would after a restart.
         for column in plan.columns.iter().filter(|column| column.certainty == Certainty::Declared) {
             self.options.known.entry(column.name.clone()).or_insert_with(|| column.clone());
@@ -407,6 +454,7 @@ impl Decoder {
         let context = Context::new(rows.is_debezium.then_some(&self.placeholder), rows.bytes);
         // Twice, since a list's later element can widen the type past what an earlier one fits.
         let mut wider = plan.grown(&bodies, &context, &self.options)?.grown(&bodies, &context, &self.options)?;
+        wider.add_source_columns(&self.options, &mut self.source_columns);
         match rows.add_to(&mut wider, event, &self.options, &self.placeholder) {
             Err(Fault::Outgrown) => return Err(Fault::bad("its values fit no type")),
             added => added?,

@@ -7,7 +7,6 @@ use super::frame::Body;
 use super::scalar::Scalar;
 use super::source_info::SourceInfo;
 use crate::change::{Op, Origin, Record};
-use crate::error::excerpt;
 
 pub struct Outline<'a> {
     pub origin: Origin,
@@ -141,7 +140,7 @@ pub fn is_control_schema(name: &str) -> bool {
 fn parse_op(value: Option<&Scalar<'_>>) -> Decoded<Op> {
     let text = value.and_then(|value| value.as_text(false)).unwrap_or_default();
     let op = Op::from_code(&text).filter(|_| text.len() == 1);
-    op.ok_or_else(|| Fault::bad(format_args!("its op is {:?}, which is none of c, r, u, d and t", excerpt(&text, 20))))
+    op.ok_or_else(|| Fault::bad("its op is none of c, r, u, d and t"))
 }
 
 /// `None` for a record of Debezium's own bookkeeping.

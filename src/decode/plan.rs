@@ -1,6 +1,6 @@
 //! The columns of one pair of key and value schemas, and the rows decoded into them so far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::avro_schema::Wire;
@@ -93,10 +93,13 @@ impl Plan {
             plan.row.open = true;
         }
         for (field, name) in layout.key_fields.into_iter().flatten().zip(plan.key_names.clone()) {
-            let column = plan.column(&name, layout.key.and_then(|key| key.field(field)), options)?;
-            plan.key.fields.push((field.clone(), Some(column)));
+            let is_key = options.settings.key.as_ref().is_none_or(|key| key.contains(&name));
+            let wanted = (is_key || options.selects(field, &name, false)) && !options.excludes(field, &name);
+            let shape = layout.key.and_then(|key| key.field(field));
+            let column = wanted.then(|| plan.column(&name, shape, options)).transpose()?;
+            plan.key.fields.push((field.clone(), column));
         }
-        if let Some(name) = layout.whole_key {
+        if let Some(name) = layout.whole_key.filter(|name| !options.excludes(name, super::WHOLE_KEY_COLUMN)) {
             let untyped = (name == super::WHOLE_KEY_COLUMN).then_some(&text);
             plan.key.whole = Some(plan.column(name, layout.key.or(untyped), options)?);
         }
@@ -105,6 +108,17 @@ impl Plan {
 
     pub fn width(&self) -> usize {
         self.builders.iter().map(|builder| builder.width).sum()
+    }
+
+    /// Adds the names of the key's and the row's fields, as the source and as the table spell them.
+    pub fn add_source_columns(&self, options: &Options, names: &mut BTreeSet<String>) {
+        let fields = self.row.fields.iter().flat_map(|(field, _)| [field.as_str(), options.column_name(field)]);
+        let whole_key = (self.key.fields.is_empty() && !self.key_names.is_empty()).then_some(super::WHOLE_KEY_COLUMN);
+        for name in fields.chain(self.key_names.iter().map(String::as_str)).chain(whole_key) {
+            if !names.contains(name) {
+                names.insert(name.to_owned());
+            }
+        }
     }
 
     /// The columns that only the Kafka key fills.
@@ -117,7 +131,7 @@ impl Plan {
         let name = options.column_name(field);
         let is_noise = self.origin == Origin::Flattened && is_added_by_flattening(field);
         let is_key = options.settings.key.as_ref().unwrap_or(&self.key_names).iter().any(|key| key == name);
-        let wanted = is_key || options.selects(field, name, is_noise);
+        let wanted = (is_key || options.selects(field, name, is_noise)) && !options.excludes(field, name);
         let column = wanted.then(|| self.column(name, shape, options)).transpose()?;
         if column.is_some() && !self.row.open && self.row.fields.iter().any(|(_, taken)| *taken == column) {
             return Err(Fault::bad(format_args!("two of its fields become the column {:?}", excerpt(name, 60))));
@@ -136,11 +150,12 @@ impl Plan {
             (Some(setting), ..) => {
                 (Builder::for_setting(setting, shape).map_err(|fault| in_column(fault, name))?, Certainty::Configured)
             }
-            (None, Some(shape), _) => {
-                (Builder::for_shape(shape, known.map(|known| &known.kind), &options.types), Certainty::Declared)
-            }
+            (None, Some(shape), _) => (
+                Builder::for_shape(shape, known.map(|known| &known.kind), &options.settings.types),
+                Certainty::Declared,
+            ),
             // A sink counts milliseconds, and its structs lack the fields that were null when it made them.
-            (None, None, Some(known)) if options.types.like_connect => {
+            (None, None, Some(known)) if options.settings.types.like_connect => {
                 let certainty = if known.kind.is_nested() { Certainty::Inferred } else { known.certainty };
                 (Builder::for_kind(&known.kind, Unit::Millis, certainty == Certainty::Inferred), certainty)
             }

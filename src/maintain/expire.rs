@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iceberg::spec::{ManifestFile, SnapshotRef, SnapshotReference, SnapshotRetention};
 use iceberg::{TableRequirement, TableUpdate};
+use tokio::sync::Mutex;
 
-use super::retention;
+use super::{COMMIT_TRIES, Work, retention};
 use crate::clock;
 use crate::config::MaintenanceSettings;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::publish;
 use crate::table::Table;
 use crate::table::state::ancestry;
 use crate::table::storage::canonical_uri;
@@ -20,7 +22,7 @@ fn ref_is(name: &str, snapshot_id: Option<i64>) -> TableRequirement {
 /// Returns how many tags changed, or would.
 pub async fn tag_days(table: &mut Table, days: usize, dry_run: bool) -> Result<usize> {
     let (set, removed) =
-        retention::daily_tags(table.metadata(), &table.loaded().refs, &table.usage.branch, days, clock::now_ms());
+        retention::daily_tags(table.metadata(), &table.loaded().refs, table.branch(), days, clock::now_ms());
     let requirements = set.keys().map(|name| ref_is(name, None)).chain([table.head_unchanged()]).collect();
     let tag = |(ref_name, id)| TableUpdate::SetSnapshotRef {
         ref_name,
@@ -37,7 +39,7 @@ pub async fn tag_days(table: &mut Table, days: usize, dry_run: bool) -> Result<u
 
 /// Returns how many branches and tags went, or would.
 pub async fn remove_outlived_refs(table: &mut Table, dry_run: bool) -> Result<usize> {
-    let refs = retention::outlived_refs(table.metadata(), &table.loaded().refs, &table.usage.branch, clock::now_ms());
+    let refs = retention::outlived_refs(table.metadata(), &table.loaded().refs, table.branch(), clock::now_ms());
     let count = refs.len();
     let (requirements, updates) = refs
         .into_iter()
@@ -49,14 +51,39 @@ pub async fn remove_outlived_refs(table: &mut Table, dry_run: bool) -> Result<us
 }
 
 pub fn due(table: &Table, settings: &MaintenanceSettings) -> BTreeSet<i64> {
-    retention::expired(table.metadata(), &table.loaded().refs, &table.usage.branch, settings, clock::now_ms())
+    retention::expired(table.metadata(), &table.loaded().refs, table.branch(), settings, clock::now_ms())
+}
+
+/// Expires the snapshots that `due` picks and no published version needs, and deletes the files that only they used.
+pub async fn expire(
+    table: &mut Table,
+    due: &(dyn Fn(&Table) -> BTreeSet<i64> + Sync),
+    commit_turn: &Mutex<()>,
+    work: &mut Work,
+) -> Result<()> {
+    let released = publish::before_expiry(table, due(table)).await?;
+    let turn = commit_turn.lock().await;
+    for _ in 0..COMMIT_TRIES {
+        table.refresh().await?;
+        let ids = released.among(table, &due(table));
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let Some((snapshots, statistics)) = remove_snapshots(table, &ids).await? else { continue };
+        drop(turn);
+        work.expired_snapshots += snapshots.len();
+        work.deleted_files += match delete_files(table, &snapshots, statistics).await {
+            // Someone else is deleting the same files. What is left is an orphan, and goes later.
+            Err(error) if error.kind == ErrorKind::Stale => 0,
+            deleted => deleted?,
+        };
+        return publish::after_expiry(table, &snapshots).await;
+    }
+    Err(Error::stale("expiry keeps meeting conflicts"))
 }
 
 /// Takes the snapshots out of the metadata, and returns them with their statistics files. None after a conflict.
-pub async fn remove_snapshots(
-    table: &mut Table,
-    ids: &BTreeSet<i64>,
-) -> Result<Option<(Vec<SnapshotRef>, Vec<String>)>> {
+async fn remove_snapshots(table: &mut Table, ids: &BTreeSet<i64>) -> Result<Option<(Vec<SnapshotRef>, Vec<String>)>> {
     let metadata = table.metadata();
     let snapshots = ids.iter().filter_map(|id| metadata.snapshot_by_id(*id).cloned()).collect();
     let columns = ids.iter().filter_map(|&snapshot_id| {
@@ -102,7 +129,7 @@ fn neighbours(table: &Table) -> Vec<&SnapshotRef> {
 }
 
 /// Returns how many files it deleted. `expired` must be out of the table's metadata already.
-pub async fn delete_files(table: &Table, expired: &[SnapshotRef], mut paths: Vec<String>) -> Result<usize> {
+async fn delete_files(table: &Table, expired: &[SnapshotRef], mut paths: Vec<String>) -> Result<usize> {
     let metadata = table.metadata();
     paths.retain(|path| {
         metadata.statistics_iter().all(|kept| kept.statistics_path != *path)
@@ -148,7 +175,7 @@ pub async fn delete_files(table: &Table, expired: &[SnapshotRef], mut paths: Vec
         }
     }
     paths.extend(files.into_values().chain(manifests.into_values().map(|manifest| manifest.manifest_path)));
+    paths.retain(|path| table.encloses(path));
     let count = paths.len();
-    table.discard(paths).await;
-    Ok(count)
+    table.delete_files(paths).await.map(|()| count)
 }

@@ -7,6 +7,7 @@ mod expire;
 mod merge_log;
 mod orphans;
 mod plan;
+pub mod purge;
 mod retention;
 mod tidy;
 mod trim;
@@ -19,15 +20,17 @@ use tokio::sync::Mutex;
 
 use self::compact::Compaction;
 use self::plan::Thresholds;
+pub use self::retention::DAILY_TAG;
 use crate::clock::{self, Backoff};
-use crate::config::{DeleteFormat, MaintenanceSettings, Mode, TableSettings};
-use crate::error::{Error, ErrorKind, Result};
+use crate::config::{DeleteFormat, MaintenanceSettings, Mode};
+use crate::error::Result;
 use crate::materialize::{effective_format, identity};
 use crate::table::profile::{self, Profile};
 use crate::table::{Edit, LiveRows, Table};
-use crate::{changelog, coordinator, publish};
+use crate::{changelog, coordinator};
 
 const COMMIT_TRIES: usize = 10;
+const OWNER_PAUSE_MS: i64 = 50_000;
 /// Nobody travels in a changelog's snapshots: they only have to outlast a read.
 const CHANGELOG_HISTORY: Duration = Duration::from_secs(600);
 
@@ -67,21 +70,18 @@ pub struct Work {
 pub struct Maintainer {
     pub table: Table,
     changelog: Option<Table>,
-    settings: Arc<TableSettings>,
     /// Shared with the materializer of this process, if there is one.
     commit_turn: Arc<Mutex<()>>,
     /// The snapshot at which there was nothing left to compact.
     settled: Option<(Option<i64>, Effort)>,
     orphans_ms: Option<i64>,
-}
-
-fn unless_outage<T>(error: Error) -> Result<Option<T>> {
-    if matches!(error.kind, ErrorKind::Outage | ErrorKind::Denied) { Err(error) } else { Ok(None) }
+    /// When the owner file was last brought up to date, and to which metadata file.
+    owner: Option<(i64, String)>,
 }
 
 impl Maintainer {
-    pub fn new(table: Table, settings: Arc<TableSettings>, commit_turn: Arc<Mutex<()>>) -> Self {
-        Self { table, changelog: None, settings, commit_turn, settled: None, orphans_ms: None }
+    pub fn new(table: Table, commit_turn: Arc<Mutex<()>>) -> Self {
+        Self { table, changelog: None, commit_turn, settled: None, orphans_ms: None, owner: None }
     }
 
     pub fn rest(&mut self, allowed_bytes: usize) {
@@ -89,8 +89,11 @@ impl Maintainer {
     }
 
     pub async fn run(&mut self, effort: Effort, budget_bytes: usize) -> Result<Work> {
-        let (mut work, settings) = (Work::default(), self.settings.maintenance.clone());
         self.table.refresh().await?;
+        let (mut work, settings) = (Work::default(), self.table.settings().maintenance.clone());
+        if self.owner.is_none() {
+            self.table.check_owner().await?;
+        }
         let profile = Profile::of(self.table.metadata())?;
         if settings.compact && self.table.metadata().format_version() > iceberg::spec::FormatVersion::V1 {
             self.compact(profile.as_ref(), effort, budget_bytes, &mut work).await?;
@@ -116,11 +119,27 @@ impl Maintainer {
             self.changelog = Some(changelog);
         }
         self.orphans_ms = if seeks_orphans { Some(now) } else { self.orphans_ms };
-        Ok(work)
+        self.update_owner(effort).await.map(|()| work)
+    }
+
+    /// Not after each commit, which would cost a request. Two commits in a row give themselves away to orphan removal.
+    async fn update_owner(&mut self, effort: Effort) -> Result<()> {
+        let (now, location) = (clock::now_ms(), self.table.loaded().location.clone());
+        let is_recent = |(at_ms, known): &(i64, String)| *known == location || now - at_ms < OWNER_PAUSE_MS;
+        let is_frazils = self.table.metadata().properties().contains_key(profile::SINCE);
+        if effort == Effort::DryRun
+            || !is_frazils
+            || (effort.is_bounded() && self.owner.as_ref().is_some_and(is_recent))
+        {
+            return Ok(());
+        }
+        self.table.update_owner().await?;
+        self.owner = Some((now, location));
+        Ok(())
     }
 
     async fn trim(&self, changelog: &mut Table, effort: Effort, work: &mut Work) -> Result<()> {
-        let (settings, main) = (&self.settings.maintenance, self.table.state()?);
+        let (settings, main) = (&self.table.settings().maintenance, self.table.state()?);
         let (now, retention) = (clock::now_ms(), clock::millis(settings.changelog_retention));
         let slack = if effort.is_bounded() { retention / 20 } else { 0 };
         if !settings.trim || trim::due(changelog, &main, now - retention - slack).await?.is_empty() {
@@ -155,8 +174,14 @@ impl Maintainer {
                 live = LiveRows::load(&self.table, &self.table.contents().await?).await?;
                 survey.dead = live.files.iter().map(|(slot, file)| (*slot, file.deleted.len())).collect();
             }
-            let groups =
-                compact::choose(&self.table, &self.settings, &live, &survey.dead, effort.thresholds(), budget_bytes);
+            let groups = compact::choose(
+                &self.table,
+                self.table.settings(),
+                &live,
+                &survey.dead,
+                effort.thresholds(),
+                budget_bytes,
+            );
             if effort == Effort::DryRun {
                 work.compacted_files += groups.iter().map(Vec::len).sum::<usize>();
                 work.removed_delete_files += if survey.equality_is_due || !survey.scattered.is_empty() {
@@ -170,7 +195,11 @@ impl Maintainer {
                 // One that others spoil is done again while this process's materializer waits, so that it cannot starve.
                 holds_turn |= !self.rewrite(&groups, format, holds_turn, budget_bytes, work).await?;
             } else if survey.equality_is_due {
-                let key = identity(&self.table.columns()?, profile.map_or(&[], |profile| &profile.key), &self.settings);
+                let key = identity(
+                    &self.table.columns()?,
+                    profile.map_or(&[], |profile| &profile.key),
+                    self.table.settings(),
+                );
                 let edit = tidy::fold_equality(
                     &self.table,
                     &live,
@@ -201,7 +230,8 @@ impl Maintainer {
         if holds_turn {
             self.table.refresh().await?;
         }
-        let mut compaction = Compaction::prepare(&self.table, &self.settings, format, groups, budget_bytes).await?;
+        let mut compaction =
+            Compaction::prepare(&self.table, self.table.settings(), format, groups, budget_bytes).await?;
         let _turn = match early {
             Some(held) => held,
             None => turn.lock().await,
@@ -311,33 +341,14 @@ async fn clean(
     if effort == Effort::DryRun {
         work.expired_snapshots += due;
     } else if due > if effort.is_bounded() { table.metadata().snapshots().len() / 20 } else { 0 } {
-        let released = publish::before_expiry(table, expire::due(table, settings)).await?;
-        let turn = commit_turn.lock().await;
-        let mut removed = None;
-        for _ in 0..COMMIT_TRIES {
-            table.refresh().await?;
-            let ids = released.among(table, &expire::due(table, settings));
-            removed = if ids.is_empty() { None } else { expire::remove_snapshots(table, &ids).await? };
-            if ids.is_empty() || removed.is_some() {
-                break;
-            }
-        }
-        drop(turn);
-        if let Some((snapshots, statistics)) = removed {
-            work.expired_snapshots += snapshots.len();
-            // Someone else may be deleting the same files. What is left is an orphan, and goes later.
-            work.deleted_files += expire::delete_files(table, &snapshots, statistics)
-                .await
-                .map(Some)
-                .or_else(unless_outage)?
-                .unwrap_or(0);
-            publish::after_expiry(table, &snapshots).await?;
-        }
+        table.check_owner().await?;
+        expire::expire(table, &|table| expire::due(table, settings), commit_turn, work).await?;
     }
     if may_delete && seeks_orphans && settings.orphans.unwrap_or(is_ours) {
         let orphans = orphans::find(table, settings.orphan_grace).await?;
-        if effort != Effort::DryRun {
-            orphans::remove(table, &orphans).await?;
+        if effort != Effort::DryRun && !orphans.is_empty() {
+            table.check_owner().await?;
+            table.delete_files(orphans.clone()).await?;
         }
         work.orphans.extend(orphans);
     }

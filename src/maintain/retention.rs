@@ -7,10 +7,10 @@ use iceberg::spec::{MAIN_BRANCH, SnapshotReference, SnapshotRetention, TableMeta
 use crate::change::time::format_date;
 use crate::clock::millis;
 use crate::config::MaintenanceSettings;
-use crate::table::state::{SUMMARY_KEY, ancestry};
+use crate::table::state::{SUMMARY_KEY, ancestry, copy_key};
 
 const DAY_MS: i64 = 86_400_000;
-const DAILY_TAG: &str = "frazil-daily-";
+pub const DAILY_TAG: &str = "frazil-daily-";
 
 pub type Refs = BTreeMap<String, SnapshotReference>;
 
@@ -52,6 +52,7 @@ pub fn outlived_refs(metadata: &TableMetadata, refs: &Refs, branch: &str, now_ms
     };
     refs.iter()
         .filter(|(name, _)| ![MAIN_BRANCH, branch].contains(&name.as_str()) && !name.starts_with(DAILY_TAG))
+        .filter(|(name, _)| !metadata.properties().contains_key(&copy_key(name)))
         .filter(|(_, reference)| is_outlived(reference))
         .map(|(name, reference)| (name.clone(), reference.clone()))
         .collect()
@@ -73,10 +74,10 @@ pub fn expired(
             continue;
         };
         let least = min_snapshots_to_keep.map(i64::from).or(property("min-snapshots-to-keep")).unwrap_or(1);
-        // The table's own retention outranks Frazil's settings, which are only for its own branch.
-        let stated_age =
-            max_snapshot_age_ms.or(property("max-snapshot-age-ms")).or((name != branch).then_some(default_age));
-        let (mut replaced_ms, mut awaits_state) = (now_ms, name == branch);
+        // The table's own retention outranks Frazil's settings, which are only for the branches that it writes.
+        let is_own = name == branch || metadata.properties().contains_key(&copy_key(name));
+        let stated_age = max_snapshot_age_ms.or(property("max-snapshot-age-ms")).or((!is_own).then_some(default_age));
+        let (mut replaced_ms, mut awaits_state) = (now_ms, is_own);
         for (newer, snapshot) in (0..).zip(ancestry(metadata, metadata.snapshot_by_id(reference.snapshot_id))) {
             let age = now_ms - snapshot.timestamp_ms();
             // The least age counts from when a snapshot was replaced, since until then queries started on it.

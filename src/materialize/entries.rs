@@ -29,25 +29,20 @@ pub struct Location {
 /// The memory that all of a process's indexes share, and where they go beyond it.
 pub struct IndexBudget {
     bytes: usize,
-    directory: PathBuf,
+    state_dir: PathBuf,
     used: AtomicUsize,
     indexes: AtomicUsize,
 }
 
 impl IndexBudget {
-    pub fn new(bytes: usize, directory: PathBuf) -> Self {
-        Self { bytes, directory, used: AtomicUsize::new(0), indexes: AtomicUsize::new(0) }
+    pub fn new(bytes: usize, state_dir: PathBuf) -> Self {
+        Self { bytes, state_dir, used: AtomicUsize::new(0), indexes: AtomicUsize::new(0) }
     }
 
     /// An eighth is split evenly, so that no index is left with nothing. The rest goes to whichever asks first.
     fn allows(&self, held: usize, more: usize) -> bool {
         let indexes = self.indexes.load(Relaxed).max(1);
         held + more <= self.bytes / 8 / indexes || self.used.load(Relaxed) + more <= self.bytes - self.bytes / 8
-    }
-
-    /// A state directory that cannot be made must not stop a table, since it holds only caches.
-    fn usable_directory(&self) -> PathBuf {
-        std::fs::create_dir_all(&self.directory).map_or_else(|_| std::env::temp_dir(), |()| self.directory.clone())
     }
 }
 
@@ -152,9 +147,10 @@ impl Entries {
         if self.charged == 0 || self.budget.allows(self.charged, bytes) {
             return Ok(());
         }
-        let directory = self.budget.usable_directory();
-        self.spill(&directory, is_live)
-            .map_err(|error| Error::outage(format!("the key index cannot spill to {}: {error}", directory.display())))
+        let state_dir = self.budget.state_dir.clone();
+        crate::state_dir::subdirectory(&state_dir, "spill")
+            .and_then(|directory| self.spill(&directory, is_live))
+            .map_err(|error| Error::outage(format!("the key index cannot spill to {}: {error}", state_dir.display())))
     }
 
     fn spill(&mut self, directory: &std::path::Path, is_live: &dyn Fn(Location) -> bool) -> io::Result<()> {
@@ -215,10 +211,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_index_spills_nowhere_but_to_the_state_directory() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut entries = Entries::new(&Arc::new(IndexBudget::new(1 << 10, file.path().join("state"))));
+        let mut insert = |position: u32| {
+            entries.insert(Key::of(&position.to_le_bytes()), Location { slot: Slot(1), position }, |_| true)
+        };
+        assert!((0..10_000).try_for_each(&mut insert).unwrap_err().to_string().contains("the key index cannot spill"));
+    }
+
+    #[test]
     fn indexes_stay_within_their_share_and_lose_no_row() {
         let directory = tempfile::tempdir().unwrap();
-        std::fs::write(directory.path().join("a file"), "").unwrap();
-        let budget = Arc::new(IndexBudget::new(64 << 10, directory.path().join("a file/spill")));
+        let budget = Arc::new(IndexBudget::new(64 << 10, directory.path().to_owned()));
         let mut indexes = [(); 3].map(|()| Entries::new(&budget));
         let key = |position: u32| Key::of(&(position % 9000).to_le_bytes());
         for entries in &mut indexes {

@@ -228,7 +228,7 @@ impl Round<'_> {
             }
             let bytes: usize = arrays.iter().map(|array| array.get_array_memory_size()).sum();
             (done, pending_bytes) = (done + chunk.len(), pending_bytes + bytes);
-            chunk_rows = (chunk.len() * (self.table.usage.row_group_bytes / 2) / bytes.max(1))
+            chunk_rows = (chunk.len() * (self.table.settings().row_group_bytes / 2) / bytes.max(1))
                 .clamp(1, MAX_CHUNK_ROWS.min(4 * chunk.len()));
             pending.push(arrays);
             pending_keys.extend(chunk.iter().map(|(change, _)| changes[*change].key));

@@ -84,12 +84,12 @@ pub fn effective_format(table: &Table, profile: &Profile) -> Result<DeleteFormat
 }
 
 impl Materializer {
-    pub fn new(main: Table, settings: Arc<TableSettings>, index_budget: Arc<IndexBudget>) -> Self {
+    pub fn new(main: Table, index_budget: Arc<IndexBudget>) -> Self {
         Self {
+            settings: main.settings().clone(),
             main,
             changelog: None,
             until: None,
-            settings,
             index: None,
             index_budget,
             row_ids: RowIds::default(),
@@ -115,6 +115,7 @@ impl Materializer {
     /// Makes at most one commit. A partition holds the cut back while its changelog ends before `kafka_ends`.
     pub async fn step(&mut self, kafka_ends: &Offsets, budget_bytes: usize) -> Result<Step> {
         self.main.refresh().await?;
+        self.settings = self.main.settings().clone();
         let Some(mut profile) = Profile::of(self.main.metadata())?.filter(|profile| profile.mode == Mode::Upsert)
         else {
             return Ok(Step::Idle);

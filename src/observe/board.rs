@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::{metrics, safe_line};
 use crate::clock;
 use crate::config::TableName;
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 /// A cause that lasts is logged again this often.
 const REPEAT_MS: i64 = 60_000;
+const REPORTS: &str = "tables";
 
 /// The parts of a table's work, which fail and recover apart from each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +48,7 @@ pub struct Report {
 struct Row {
     stuck: BTreeMap<Activity, (String, i64)>,
     stopped: Option<Error>,
+    has_failed: bool,
     warnings: BTreeMap<String, (u64, i64)>,
 }
 
@@ -64,13 +66,13 @@ impl Row {
 /// Clones share their rows.
 #[derive(Clone)]
 pub struct Board {
-    directory: Option<PathBuf>,
+    state_dir: Option<PathBuf>,
     rows: Arc<Mutex<BTreeMap<TableName, Row>>>,
 }
 
 impl Board {
     pub fn new(state_dir: Option<&Path>) -> Self {
-        Self { directory: state_dir.map(|directory| directory.join("tables")), rows: Arc::default() }
+        Self { state_dir: state_dir.map(Path::to_owned), rows: Arc::default() }
     }
 
     fn rows(&self) -> MutexGuard<'_, BTreeMap<TableName, Row>> {
@@ -117,6 +119,26 @@ impl Board {
         });
     }
 
+    /// For work that is left undone when the run ends, although the table has not stopped.
+    pub fn fail(&self, table: &TableName, cause: &Error) {
+        tracing::error!("table {table}: {cause}");
+        self.change(table, |row| {
+            row.has_failed = true;
+            false
+        });
+    }
+
+    pub fn failed(&self) -> Vec<TableName> {
+        self.rows().iter().filter(|(_, row)| row.has_failed).map(|(table, _)| table.clone()).collect()
+    }
+
+    /// Takes back the report of a table that a command has mended.
+    pub fn forget(&self, table: &TableName) {
+        if let Some(path) = self.path(table) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
     /// Counts `count` more cases of something that a user should know, and logs the total at most once a minute.
     pub fn warn(&self, table: &TableName, warning: &str, count: u64) {
         metrics::warnings(table, count);
@@ -151,33 +173,31 @@ impl Board {
             row.warnings
                 .iter()
                 .for_each(|(warning, (total, _))| tracing::warn!("table {table}: {warning} ({total} in this run)"));
-            if let Some(path) = self.path(table).filter(|_| row.stopped.is_none()) {
-                let _ = std::fs::remove_file(path);
+            if row.stopped.is_none() {
+                self.forget(table);
             }
         }
     }
 
     fn path(&self, table: &TableName) -> Option<PathBuf> {
-        Some(
-            self.directory
-                .as_ref()?
-                .join(format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes()))),
-        )
+        let file = format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes()));
+        Some(self.state_dir.as_ref()?.join(REPORTS).join(file))
     }
 
     /// The directory is a convenience: a failure to write there stops nothing.
     fn save(&self, table: &TableName, row: &Row) {
         let report = row.report(table);
-        if let (Some(directory), Some(path), Ok(json)) =
-            (&self.directory, self.path(table), serde_json::to_vec(&report))
+        if let (Some(state_dir), Some(path), Ok(json)) =
+            (&self.state_dir, self.path(table), serde_json::to_vec(&report))
         {
-            let scratch = path.with_extension(std::process::id().to_string());
-            let replaced = std::fs::create_dir_all(directory)
-                .and_then(|()| std::fs::write(&scratch, &json))
-                .and_then(|()| std::fs::rename(&scratch, &path));
+            let replaced = crate::state_dir::subdirectory(state_dir, REPORTS).and_then(|directory| {
+                // A temporary file is readable by its owner alone.
+                let mut file = tempfile::NamedTempFile::new_in(directory)?;
+                file.write_all(&json)?;
+                Ok(file.persist(&path)?)
+            });
             if replaced.is_err() {
                 // A full disk still has the block of the old report, which must not go on saying that all is well.
-                let _ = std::fs::remove_file(scratch);
                 let rewritten = std::fs::OpenOptions::new()
                     .write(true)
                     .open(&path)
@@ -188,13 +208,22 @@ impl Board {
     }
 
     /// The reports that a worker left in `state_dir`, without those of one that has died.
-    pub fn reports(state_dir: &Path) -> Vec<Report> {
-        let files = std::fs::read_dir(state_dir.join("tables")).into_iter().flatten().flatten().map(|file| file.path());
+    pub fn reports(state_dir: &Path) -> Result<Vec<Report>> {
+        let files = match std::fs::read_dir(state_dir.join(REPORTS)) {
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                return Err(Error::stop(format!(
+                    "the workers' reports in {} are not readable, so it is unknown whether a table has stopped; ask as \
+                     the user who runs them, or name another --state-dir",
+                    state_dir.display()
+                )));
+            }
+            files => files.into_iter().flatten().flatten().map(|file| file.path()),
+        };
         let reports = files
             .filter(|path| path.extension().is_some_and(|end| end == "json"))
             .filter_map(|path| serde_json::from_slice::<Report>(&std::fs::read(path).ok()?).ok());
-        reports
-            .filter(|report| report.state == Health::Stopped || clock::now_ms() - report.written_ms < REPEAT_MS)
-            .collect()
+        let is_current =
+            |report: &Report| report.state == Health::Stopped || clock::now_ms() - report.written_ms < REPEAT_MS;
+        Ok(reports.filter(is_current).collect())
     }
 }

@@ -25,8 +25,7 @@ static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(|| {
 
 pub fn keep_secret(secret: &str) {
     let mut secrets = SECRETS.lock().unwrap_or_else(PoisonError::into_inner);
-    // Hiding a shorter one would garble ordinary words, and so give it away.
-    if secret.len() >= 6 && !secrets.iter().any(|known| known == secret) {
+    if !secret.is_empty() && !secrets.iter().any(|known| known == secret) {
         if secrets.len() == MAX_SECRETS {
             secrets.remove(LASTING_SECRETS);
         }
@@ -34,14 +33,37 @@ pub fn keep_secret(secret: &str) {
     }
 }
 
-/// `text` as one line that a terminal shows and does not obey, with no secret in it.
+/// Hides `secret` in `text`. A short one is hidden where it stands alone: inside other words, the gaps would spell it.
+pub fn hide(text: String, secret: &str) -> String {
+    const SHORT_BYTES: usize = 6;
+    if secret.is_empty() || !text.contains(secret) {
+        return text;
+    }
+    let in_word = |character: char| character.is_alphanumeric() || character == '_';
+    let (mut hidden, mut end) = (String::new(), 0);
+    for (at, _) in text.match_indices(secret) {
+        let (before, after) = (&text[..at], &text[at + secret.len()..]);
+        if secret.len() >= SHORT_BYTES || !(before.ends_with(in_word) || after.starts_with(in_word)) {
+            hidden.extend([&text[end..at], "[hidden]"]);
+            end = at + secret.len();
+        }
+    }
+    hidden + &text[end..]
+}
+
+/// A message as one line that a terminal shows and does not obey, with no secret in it.
 pub fn safe_line(text: &str) -> String {
     let secrets = SECRETS.lock().unwrap_or_else(PoisonError::into_inner);
-    let hidden = secrets.iter().fold(text.to_owned(), |text, secret| {
-        if text.contains(secret) { text.replace(secret, "[hidden]") } else { text }
-    });
-    let mut line = String::with_capacity(hidden.len());
-    for character in hidden.chars() {
+    let mut present: Vec<&String> = secrets.iter().filter(|secret| text.contains(*secret)).collect();
+    // One secret can be a part of another.
+    present.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    escape_controls(&present.into_iter().fold(text.to_owned(), |text, secret| hide(text, secret)))
+}
+
+/// For rows and names, which must not be altered because they happen to equal a password.
+pub fn escape_controls(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for character in text.chars() {
         // The second group reorders or breaks the text around it.
         if character.is_control() || matches!(character, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}') {
             line.extend(character.escape_default());
@@ -117,6 +139,11 @@ mod tests {
     fn a_line_holds_neither_secrets_nor_escapes() {
         keep_secret("correct-horse");
         assert_eq!(safe_line("a\u{1b}[2J\ncorrect-horse é"), "a\\u{1b}[2J\\n[hidden] é");
+    }
+
+    #[test]
+    fn a_short_secret_is_hidden_where_it_stands_alone() {
+        assert_eq!(hide("user:pw@host, pw; upward".into(), "pw"), "user:[hidden]@host, [hidden]; upward");
     }
 
     #[test]

@@ -5,4 +5,4 @@ mod log;
 pub mod metrics;
 
 pub use self::board::{Activity, Board, Health, Report};
-pub use self::log::{init_logging, keep_secret, progress_line, safe_line};
+pub use self::log::{escape_controls, hide, init_logging, keep_secret, progress_line, safe_line};

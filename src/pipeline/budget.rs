@@ -39,7 +39,7 @@ impl Budget {
             buffering: AtomicUsize::new(0),
             turns: Semaphore::new(config.concurrency),
             maintenance_turns: Semaphore::new((config.concurrency / 2).max(1)),
-            indexes: Arc::new(IndexBudget::new(shares.indexes, config.state_dir.join("spill"))),
+            indexes: Arc::new(IndexBudget::new(shares.indexes, config.state_dir.clone())),
             hand_over: Room::new(shares.hand_over),
             // One slow table, with all that a poll can bring it, must not hold up the others.
             inboxes: Queued::new(shares.inboxes + (4 << 20)),

@@ -1,6 +1,7 @@
 //! Wiring and shutdown: the only module that knows every stage.
 
 mod budget;
+mod exclusions;
 mod ingest;
 mod progress;
 mod publishing;
@@ -20,6 +21,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::budget::Budget;
+pub use self::exclusions::{ExclusionCheck, Storing, awaited_tables};
 pub use self::retry::Retries;
 use self::table::TableTask;
 use crate::change::Offsets;
@@ -45,6 +47,7 @@ pub struct Shared {
     registry: Option<Registry>,
     mirrors: Mirrors,
     dead_letters: Option<DeadLetters>,
+    exclusions: ExclusionCheck,
     board: Board,
     budget: Budget,
     flushes: Semaphore,
@@ -84,6 +87,9 @@ pub struct Pipeline {
     pub config: Arc<Config>,
     pub catalog: Arc<dyn Catalog>,
     pub source: Arc<dyn Source>,
+    pub dead_letters: Option<DeadLetters>,
+    /// Tables that have settings, and no topic yet.
+    pub awaited: Vec<TableName>,
     pub board: Board,
     /// Whether to end once all that the topics hold now is in the main tables.
     pub until_idle: bool,
@@ -95,10 +101,14 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub async fn run(self) -> Result<()> {
-        let Self { config, catalog, source, board, until_idle, limit, shutdown } = self;
+        let Self { config, catalog, source, dead_letters, awaited, board, until_idle, limit, shutdown } = self;
+        for name in &awaited {
+            tracing::warn!("there are settings for table {name}, but no topic leads to it yet");
+        }
         let shared = Arc::new(Shared {
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
-            dead_letters: DeadLetters::new(&config, &catalog)?,
+            dead_letters,
+            exclusions: ExclusionCheck::new(&config, source.clone(), awaited, !until_idle)?,
             mirrors: Mirrors::new(config.clone()),
             budget: Budget::new(&config),
             flushes: Semaphore::new(CONCURRENT_FLUSHES),
@@ -116,7 +126,7 @@ impl Pipeline {
         let (mut tasks, mut running, mut meter) = (Vec::new(), JoinSet::new(), progress::Meter::default());
         let (mut view, mut ticks) = (shared.source.view(), tokio::time::interval(Duration::from_millis(500)));
         start_tables(&shared, until_idle, &mut tasks, &mut running);
-        warn_of_unused_settings(&shared);
+
         let mut tick = 0_u64;
         while !running.is_empty() || !(until_idle || shared.shutdown.is_cancelled() || is_hopeless(&shared)) {
             tokio::select! {
@@ -172,18 +182,6 @@ fn start_tables(
     }
 }
 
-/// A misspelt table name would leave its settings unused, and nothing else would say so.
-fn warn_of_unused_settings(shared: &Shared) {
-    let names: Vec<String> =
-        shared.routes.lock().unwrap_or_else(PoisonError::into_inner).keys().map(ToString::to_string).collect();
-    for name in shared.config.tables.keys().map(ToString::to_string).filter(|name| !names.contains(name)) {
-        let hint = crate::config::nearest(&name, names.iter().map(String::as_str))
-            .map(|near| format!("; did you mean {near}?"))
-            .unwrap_or_default();
-        tracing::warn!("there are settings for table {name}, but no topic leads to it yet{hint}");
-    }
-}
-
 fn outcome(shared: &Shared) -> Result<()> {
     let stopped = shared.board.stopped();
     let kind = if stopped.iter().all(|(_, cause)| cause.kind == ErrorKind::Usage) {
@@ -193,7 +191,10 @@ fn outcome(shared: &Shared) -> Result<()> {
     };
     let names: Vec<String> = stopped.iter().map(|(name, _)| name.to_string()).collect();
     match names.as_slice() {
-        [] => Ok(()),
+        [] => match shared.board.failed().iter().map(ToString::to_string).collect::<Vec<_>>().join(", ") {
+            failed if failed.is_empty() => Ok(()),
+            failed => Err(Error::stop(format!("the work on {failed} is not complete, for the reasons above"))),
+        },
         [name] => Err(Error::new(kind, format!("table {name} stopped, for the reason above"))),
         _ => Err(Error::new(kind, format!("tables {} stopped, for the reasons above", names.join(", ")))),
     }

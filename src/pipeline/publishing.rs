@@ -1,4 +1,4 @@
-//! When a table is published and mirrored during a run. No failure here stops or holds up anything else.
+//! When a table is published and mirrored during a run. No failure here holds up rows; one that lasts to the end fails the run.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,14 +13,13 @@ use crate::maintain::Maintainer;
 use crate::observe::Activity;
 use crate::publish::{Progress, Publisher};
 use crate::table::Table;
-use crate::table::profile::Profile;
 
 /// Adopting Hudi's copies is a commit, which overtakes the files being written and so causes more copies.
 const ADOPTION_PAUSE: Duration = Duration::from_secs(60);
 /// For what only an operator can mend.
 const STOPPED_PAUSE: Duration = Duration::from_secs(60);
 /// How long a run that is ending waits for a service.
-const LAST_PATIENCE: Duration = Duration::from_secs(10);
+pub const LAST_PATIENCE: Duration = Duration::from_secs(10);
 const REWRITE_TRIES: usize = 3;
 
 pub struct Publishing {
@@ -69,9 +68,9 @@ impl TableTask {
         publishing
     }
 
-    pub async fn publish_at_end(&self, publishing: &mut Option<Publishing>) {
+    pub async fn publish_at_end(&self, publishing: &mut Option<Publishing>) -> Result<()> {
         if !self.publishes() || !(self.is_ours() || self.targets.is_some()) {
-            return;
+            return Ok(());
         }
         let (mut retries, began) = (Retries::new(true), Instant::now());
         let attempts = async {
@@ -86,25 +85,19 @@ impl TableTask {
             self.shared.shutdown.cancelled().await;
             tokio::time::sleep(LAST_PATIENCE).await;
         };
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
             outcome = attempts => outcome,
             () = deadline => Err(Error::outage("publishing was interrupted")),
-        };
-        if let Err(error) = outcome {
-            tracing::warn!("table {}: its rows are in Iceberg, but {error}", self.name);
         }
     }
 
     /// One format that fails does not hold back the other, nor the mirrors.
     async fn publish(&self, publishing: &mut Option<Publishing>, adoption_pause: Duration) -> Result<()> {
-        let main = self.main.borrow().clone();
-        let Some(main) = main.filter(|main| Profile::of(main.metadata()).is_ok_and(|own| own.is_some())) else {
-            return Ok(());
-        };
+        let Some(main) = self.own_table() else { return Ok(()) };
         publishing.take_if(|known| known.table.metadata().uuid() != main.metadata().uuid());
         let Publishing { table, publishers, adopted } = publishing.get_or_insert_with(|| Publishing {
-            publishers: main.usage.publish.iter().copied().map(Publisher::new).collect(),
+            publishers: main.settings().publish.iter().copied().map(Publisher::new).collect(),
             table: main,
             adopted: None,
         });
@@ -133,9 +126,8 @@ impl TableTask {
             if rewrites > REWRITE_TRIES {
                 return Err(Error::stop(format!("{} files from before a change of columns are left", files.len())));
             }
-            let settings = self.shared.config.settings_of(&self.name);
             let (_turn, budget_bytes) = self.shared.budget.maintenance_turn(self.shared.table_count()).await;
-            Maintainer::new(table.clone(), settings, self.commit_turn.clone()).conform(&files, budget_bytes).await?;
+            Maintainer::new(table.clone(), self.commit_turn.clone()).conform(&files, budget_bytes).await?;
             table.refresh().await?;
         }
         if !adopts || !publisher.has_copies_to_adopt(table).await? {

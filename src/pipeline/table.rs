@@ -19,7 +19,8 @@ use crate::config::TableName;
 use crate::error::{Error, Result};
 use crate::materialize::{Materializer, Step};
 use crate::observe::Activity;
-use crate::table::{Table, Usage};
+use crate::table::Table;
+use crate::table::profile::Profile;
 
 /// After a signal, no new cut is begun later than this; the changelog keeps the rest.
 const DRAIN_TIME: Duration = Duration::from_secs(20);
@@ -52,6 +53,8 @@ pub struct TableTask {
     fresh: Arc<HandOver>,
     is_materializing: watch::Sender<bool>,
     skips_gap: AtomicBool,
+    /// Whether the table has passed the checks that allow writing to it.
+    pub is_open: AtomicBool,
     wake: Notify,
 }
 
@@ -71,6 +74,7 @@ impl TableTask {
             fresh: Arc::default(),
             is_materializing: watch::Sender::new(false),
             skips_gap: AtomicBool::new(false),
+            is_open: AtomicBool::new(false),
             wake: Notify::new(),
         };
         task.targets = task.shared.limit.clone().or_else(|| ends.then(|| task.shared.view().ends(&task.topics())));
@@ -79,6 +83,11 @@ impl TableTask {
 
     pub fn topics(&self) -> BTreeSet<Arc<str>> {
         self.shared.topics_of(&self.name)
+    }
+
+    /// The main table, once Frazil has created or adopted it.
+    pub fn own_table(&self) -> Option<Table> {
+        self.main.borrow().clone().filter(|main| Profile::of(main.metadata()).is_ok_and(|profile| profile.is_some()))
     }
 
     pub fn opened(&self, main: Option<&Table>) {
@@ -175,17 +184,25 @@ impl TableTask {
         let ingesting = tokio::spawn(self.clone().ingest()).await;
         ingested.cancel();
         materializing.await?;
-        if self.targets.is_some() && !self.stop.is_cancelled() && self.main.borrow().is_some() {
+        if let Some(cause) = self.shared.source.held_back(&self.topics()) {
+            self.shared.board.fail(&self.name, &cause);
+        } else if self.targets.is_some() && !self.stop.is_cancelled() && self.main.borrow().is_some() {
             tracing::info!("table {}: it has caught up", self.name);
         }
         written.cancel();
         let mut publishing = publishing.await?;
         maintaining.await?;
-        self.publish_at_end(&mut publishing).await;
+        let mut published = self.publish_at_end(&mut publishing).await;
         if self.targets.is_some() && !self.stop.is_cancelled() {
-            self.maintain_at_end().await;
-            self.publish_at_end(&mut publishing).await;
+            if let Err(cause) = self.maintain_at_end().await {
+                self.shared.board.fail(&self.name, &cause.at("its rows are complete, but maintenance failed"));
+            }
+            published = self.publish_at_end(&mut publishing).await;
         }
+        if let Err(cause) = published {
+            self.shared.board.fail(&self.name, &cause.at("its rows are in Iceberg, but publishing failed"));
+        }
+        self.update_owner_at_end().await;
         Ok(ingesting?)
     }
 
@@ -297,15 +314,13 @@ impl TableTask {
             .filter(|own| known.as_ref().is_none_or(|known| known.metadata().uuid() == own.main.metadata().uuid()))
         {
             Some(own) => own,
-            None => match if known.is_some() {
-                known
-            } else {
-                Table::load(&shared.catalog, &self.name, &Usage::of(&settings)).await?
-            } {
-                Some(main) => {
-                    Materializer::new(main, settings, shared.budget.indexes.clone()).fed_by(self.fresh.clone())
-                }
-                None => return Ok(Step::Idle),
+            None => match (known, self.is_open.load(Relaxed)) {
+                (Some(main), _) => Materializer::new(main, shared.budget.indexes.clone()).fed_by(self.fresh.clone()),
+                (None, false) => return Ok(Step::Idle),
+                (None, true) => match Table::load(&shared.catalog, &self.name, &settings).await? {
+                    Some(main) => Materializer::new(main, shared.budget.indexes.clone()).fed_by(self.fresh.clone()),
+                    None => return Ok(Step::Idle),
+                },
             },
         };
         let own = materializer.insert(own);

@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::publishing::LAST_PATIENCE;
 use super::retry::Retries;
 use super::table::TableTask;
 use crate::config::DeadLetterTarget;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::maintain::{Effort, Maintainer};
 use crate::observe::Activity;
-use crate::table::{Table, Usage};
+use crate::table::Table;
 
 /// A table that gets no changes still has snapshots and a changelog that age.
 const IDLE_PAUSE: Duration = Duration::from_secs(60);
@@ -20,12 +22,12 @@ const IDLE_PAUSE: Duration = Duration::from_secs(60);
 impl TableTask {
     pub async fn maintain_in_background(self: Arc<Self>, ingested: CancellationToken) {
         let (mut maintainer, mut retries, mut commits) = (None, Retries::new(false), self.commits.subscribe());
-        let settings = self.shared.config.settings_of(&self.name);
-        let idle_pause = IDLE_PAUSE
-            .min(settings.maintenance.changelog_retention)
-            .min(settings.maintenance.min_age)
-            .max(self.shared.config.commit_interval);
-        while ingested.run_until_cancelled(tokio::time::timeout(idle_pause, commits.changed())).await.is_some() {
+        let idle_pause = || {
+            let stored = self.main.borrow().as_ref().map(|main| main.settings().clone());
+            let settings = &stored.unwrap_or_else(|| self.shared.config.settings_of(&self.name)).maintenance;
+            IDLE_PAUSE.min(settings.changelog_retention).min(settings.min_age).max(self.shared.config.commit_interval)
+        };
+        while ingested.run_until_cancelled(tokio::time::timeout(idle_pause(), commits.changed())).await.is_some() {
             if !self.is_ours() {
                 maintainer = None;
                 continue;
@@ -49,22 +51,42 @@ impl TableTask {
         }
     }
 
-    pub async fn maintain_at_end(&self) {
-        if let Some(Err(error)) =
-            self.shared.shutdown.run_until_cancelled(self.maintain(&mut None, Effort::Thorough)).await
-        {
-            tracing::warn!("table {}: its rows are complete, but maintenance failed: {error}", self.name);
+    pub async fn maintain_at_end(&self) -> Result<()> {
+        let (mut retries, began) = (Retries::new(true), Instant::now());
+        let attempts = async {
+            loop {
+                match self.maintain(&mut None, Effort::Thorough).await {
+                    // Other workers can be at the same work.
+                    Err(error)
+                        if retries.allow(&error)
+                            && (error.kind != ErrorKind::Outage || began.elapsed() < LAST_PATIENCE) =>
+                    {
+                        retries.wait().await
+                    }
+                    outcome => return outcome,
+                }
+            }
+        };
+        self.shared.shutdown.run_until_cancelled(attempts).await.unwrap_or(Ok(()))
+    }
+
+    /// The last commits would otherwise be missing from the owner file. Maintenance reports what keeps it from that.
+    pub async fn update_owner_at_end(&self) {
+        let Some(mut main) = self.own_table().filter(|_| self.flushes.load(Relaxed) > 0) else { return };
+        let update = async {
+            let _loading = self.shared.loads.acquire().await;
+            main.refresh().await?;
+            main.update_owner().await
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(LAST_PATIENCE / 2, update).await {
+            tracing::debug!("table {}: its owner file is not current: {error}", self.name);
         }
     }
 
     async fn maintain(&self, maintainer: &mut Option<Maintainer>, effort: Effort) -> Result<()> {
         let (shared, config) = (&self.shared, &self.shared.config);
         if maintainer.is_none() {
-            let main = self.main.borrow().clone().filter(|main| {
-                crate::table::profile::Profile::of(main.metadata()).is_ok_and(|profile| profile.is_some())
-            });
-            *maintainer =
-                main.map(|main| Maintainer::new(main, config.settings_of(&self.name), self.commit_turn.clone()));
+            *maintainer = self.own_table().map(|main| Maintainer::new(main, self.commit_turn.clone()));
         }
         let (_turn, budget_bytes) = shared.budget.maintenance_turn(shared.table_count()).await;
         if let Some(maintainer) = maintainer {
@@ -75,8 +97,8 @@ impl TableTask {
             config.dead_letters.as_ref().filter(|_| shared.has_new_letters.swap(false, Relaxed))
         {
             let settings = config.settings_of(name);
-            if let Some(table) = Table::load(&shared.catalog, name, &Usage::of(&settings).on_main()).await? {
-                Maintainer::new(table, settings, Arc::default()).run(effort, budget_bytes).await?;
+            if let Some(table) = Table::load(&shared.catalog, name, &settings.for_internal_table()).await? {
+                Maintainer::new(table, Arc::default()).run(effort, budget_bytes).await?;
             }
         }
         Ok(())

@@ -51,7 +51,7 @@ impl Audit {
 
     /// Whether each format of the table's settings has its current snapshot.
     pub async fn has_caught_up(table: &Table) -> Result<bool> {
-        for format in table.usage.publish.clone() {
+        for format in table.settings().publish.clone() {
             if Standing::read(table, format).await?.snapshot_id() != table.head().map(|head| head.snapshot_id()) {
                 return Ok(false);
             }

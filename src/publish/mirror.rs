@@ -6,8 +6,9 @@ use tokio::sync::OnceCell;
 
 use super::{Standing, location};
 use crate::config::{Config, MirrorSettings, TableName};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::table::Table;
+use crate::table::catalog::metadata_file;
 use crate::table::catalog::mirror::{self, Mirror};
 use crate::table::storage::canonical_uri;
 
@@ -58,7 +59,7 @@ async fn update(mirror: &dyn Mirror, settings: &MirrorSettings, table: &mut Tabl
         point(mirror, table).await?;
     }
     for &format in &settings.published {
-        if table.usage.publish.contains(&format) || Standing::read(table, format).await?.visible.is_some() {
+        if table.settings().publish.contains(&format) || Standing::read(table, format).await?.visible.is_some() {
             let name = TableName::new(&table.name.namespace, &format!("{}_{}", table.name.table, format.name()));
             mirror.describe(&name, format, &location(table, format), &table.columns()?).await?;
         }
@@ -68,6 +69,26 @@ async fn update(mirror: &dyn Mirror, settings: &MirrorSettings, table: &mut Tabl
 
 fn directory_of(uri: &str) -> Option<String> {
     uri.rsplit_once('/').map(|(directory, _)| canonical_uri(directory))
+}
+
+/// Whether the metadata file is one that the table has had.
+async fn is_earlier_version(table: &Table, uri: &str) -> Result<bool> {
+    let history = table.metadata_history();
+    if history.iter().any(|own| canonical_uri(own) == canonical_uri(uri)) {
+        return Ok(true);
+    }
+    if directory_of(uri) != directory_of(&table.loaded().location) {
+        return Ok(false);
+    }
+    match metadata_file::read(table.store(), uri.to_owned(), None).await {
+        // The table deletes its old ones.
+        Err(error) if error.kind == ErrorKind::Stale => Ok(true),
+        other => {
+            let (other, own) = (other?.metadata, table.metadata());
+            let oldest_ms = own.metadata_log().first().map_or(own.last_updated_ms(), |log| log.timestamp_ms);
+            Ok(other.uuid() == own.uuid() && other.last_updated_ms() <= oldest_ms)
+        }
+    }
 }
 
 async fn point(mirror: &dyn Mirror, table: &mut Table) -> Result<()> {
@@ -83,9 +104,10 @@ async fn point(mirror: &dyn Mirror, table: &mut Table) -> Result<()> {
     }
     match from.as_deref() {
         Some(from) if from == to.location => Ok(()),
-        Some(from) if directory_of(from) != directory_of(&to.location) => {
-            Err(Error::stop(format!("its entry {} is another table; drop or rename that entry", table.name)))
-        }
+        Some(from) if !is_earlier_version(table, from).await? => Err(Error::stop(format!(
+            "its entry {} is another table, or has commits of its own; drop or rename that entry",
+            table.name
+        ))),
         from => {
             let landed = mirror.point(&table.name, from, to).await?.landed()?;
             landed.ok_or_else(|| Error::stale("its entry changed meanwhile"))

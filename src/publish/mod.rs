@@ -69,7 +69,7 @@ impl Standing {
 
 fn another_writer(commit: &str, directory: &str) -> Error {
     Error::stop(format!(
-        "another writer made {commit}, so publishing has stopped; write only to the Iceberg table, and delete \
-         {directory} to publish it anew"
+        "another writer made {commit}, so publishing has stopped; write only to the Iceberg table. If nobody \
+         needs what that writer stored, delete {directory} to publish it anew"
     ))
 }

@@ -92,7 +92,7 @@ impl Publisher {
 
     /// None after a conflict. An earlier snapshot that cannot be published gets no version.
     async fn append_pending(&mut self, table: &Table, log: &mut Log) -> Result<Option<Progress>> {
-        let due = pending(table, log.stamp(), table.usage.publish.contains(&self.format))?;
+        let due = pending(table, log.stamp(), table.settings().publish.contains(&self.format))?;
         let count = due.len();
         for (at, (snapshot, schema)) in due.into_iter().enumerate() {
             let (target, is_head) = (Target::load(table, snapshot, schema).await?, at + 1 == count);

@@ -27,14 +27,14 @@ impl Publications {
     pub async fn read(config: &Config, table: &Table) -> Self {
         let mut found = Self::default();
         // With a REST catalog, whoever asks may have no access to the storage.
-        if table.usage.publish.is_empty() && config.catalog.kind == CatalogKind::Rest {
+        if table.settings().publish.is_empty() && config.catalog.kind == CatalogKind::Rest {
             return found;
         }
         for format in PublishFormat::ALL {
             let standing = Standing::read(table, format).await;
             if standing.as_ref().is_ok_and(|standing| standing.snapshot_id().is_some()) {
                 found.published.insert(format.name(), location(table, format));
-            } else if !table.usage.publish.contains(&format) {
+            } else if !table.settings().publish.contains(&format) {
                 continue;
             }
             let lag = match standing {

@@ -38,7 +38,7 @@ fn under_way(table: &Table, standing: &Standing) -> Vec<i64> {
 }
 
 fn needed(table: &Table, format: PublishFormat, standing: &Standing) -> Vec<i64> {
-    let mut needed = if table.usage.publish.contains(&format) { under_way(table, standing) } else { Vec::new() };
+    let mut needed = if table.settings().publish.contains(&format) { under_way(table, standing) } else { Vec::new() };
     needed.extend(standing.visible.iter().chain(&standing.planned).map(|stamp| stamp.snapshot_id));
     needed
 }

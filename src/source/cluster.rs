@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
@@ -17,11 +17,13 @@ use crate::config::{Config, Start};
 use crate::error::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+const TRANSACTION_WAIT: Duration = Duration::from_secs(10);
 /// Marks group offsets that pin `start = "latest"` while there is no table to hold them.
 const PINNED_START: &str = "frazil start";
 
 pub struct Cluster {
     pub client: KafkaClient,
+    pub(super) group: String,
     pub consumer: Arc<BaseConsumer<Context>>,
     closing: Arc<AtomicBool>,
     poller: Option<JoinHandle<()>>,
@@ -59,6 +61,7 @@ impl Cluster {
             ("group.id", group.as_str()),
             ("enable.auto.commit", "false"),
             ("auto.offset.reset", "latest"),
+            ("isolation.level", "read_committed"),
             ("queued.min.messages", "1"),
             ("max.partition.fetch.bytes", "1024"),
         ];
@@ -74,7 +77,7 @@ impl Cluster {
                 }
             }
         });
-        Ok(Self { client, consumer, closing, poller: Some(poller) })
+        Ok(Self { client, group, consumer, closing, poller: Some(poller) })
     }
 
     fn failure(&self, error: &KafkaError) -> Error {
@@ -133,12 +136,38 @@ impl Cluster {
         Ok(topics)
     }
 
+    /// Waits a little for the transactions that are open now. Returns the topics as they are then, and the ends of the
+    /// partitions in which one is still open: readers of committed records see neither its records nor any after them.
+    pub fn await_transactions(&self, mut topics: Topics) -> Result<(Topics, Offsets)> {
+        let view = super::View { topics: topics.clone(), ..super::View::default() };
+        let all: Vec<TopicPartition> = view.partitions(&topics.keys().cloned().collect()).map(|(at, _)| at).collect();
+        let eager = super::takeover::observer(self, &self.group, "read_uncommitted")?;
+        let (ends, deadline) = (self.offsets_seen_by(&eager, &all, Logical::End)?, Instant::now() + TRANSACTION_WAIT);
+        loop {
+            let held = |at: &TopicPartition| topics.get(&at.topic)?.partitions.get(&at.partition).map(|held| held.end);
+            let hidden: Offsets = ends.iter().filter(|(at, end)| held(at) < Some(*end)).collect();
+            if hidden.is_empty() || Instant::now() > deadline {
+                return Ok((topics, hidden));
+            }
+            std::thread::sleep(Duration::from_millis(100));
+            topics = self.with_ranges(topics)?;
+        }
+    }
+
     fn offsets_at(&self, partitions: &[TopicPartition], place: Logical) -> Result<Offsets> {
+        self.offsets_seen_by(&self.consumer, partitions, place)
+    }
+
+    fn offsets_seen_by(
+        &self,
+        consumer: &BaseConsumer<Context>,
+        partitions: &[TopicPartition],
+        place: Logical,
+    ) -> Result<Offsets> {
         if partitions.is_empty() {
             return Ok(Offsets::default());
         }
-        let found = self
-            .consumer
+        let found = consumer
             .offsets_for_times(partition_list(partitions.iter().map(|at| (at.clone(), place))), TIMEOUT)
             .map_err(|error| self.failure(&error))?;
         // A partition that failed must not pass for one that has nothing after that time.

@@ -13,7 +13,7 @@ use super::cluster::partition_list;
 use super::fetch::plain_consumer;
 use super::{Context, KafkaClient};
 use crate::change::{Offset, TopicPartition};
-use crate::config::{KafkaSettings, Shares};
+use crate::config::{ApiSettings, KafkaSettings, Shares};
 use crate::error::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,16 +27,18 @@ pub struct ConfigTopic {
     client: KafkaClient,
     consumer: BaseConsumer<Context>,
     producer: BaseProducer<Context>,
+    assumes_compacted: bool,
     is_checked: bool,
     next: Offset,
 }
 
 impl ConfigTopic {
     /// Kafka is not asked yet.
-    pub fn new(settings: &KafkaSettings, name: &str) -> Result<Self> {
+    pub fn new(settings: &KafkaSettings, api: &ApiSettings) -> Result<Self> {
         let client = KafkaClient::new(settings)?;
         Ok(Self {
-            name: name.to_owned(),
+            name: api.config_topic.clone(),
+            assumes_compacted: api.assume_compacted,
             consumer: plain_consumer(&client, "frazil-serve", Shares::of(0), true)?,
             producer: client.create(&[], &[("enable.idempotence", "true"), ("message.timeout.ms", "15000")])?,
             client,
@@ -75,7 +77,14 @@ impl ConfigTopic {
         match policy.as_deref() {
             Some("compact") => {}
             Some(_) => return Err(unfit("needs cleanup.policy=compact, or connectors would expire")),
-            None => tracing::warn!("{} cannot be described; make sure that it is compacted", self.place()),
+            None if self.assumes_compacted => {}
+            None => {
+                return Err(Error::outage(format!(
+                    "{} cannot be described, and unless it is compacted connectors would expire; allow DescribeConfigs on \
+                     it, or make sure of it and set api.assume_compacted = true",
+                    self.place()
+                )));
+            }
         }
         Ok(())
     }

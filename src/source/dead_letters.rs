@@ -1,4 +1,4 @@
-//! Bad records, kept byte for byte with their cause in an Iceberg table or a Kafka topic.
+//! Bad records, kept with their cause in an Iceberg table or a Kafka topic.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -19,11 +19,11 @@ use super::kafka_client::classify;
 use super::{Context, KafkaClient};
 use crate::change::{Column, Kind, Record, Records, TopicPartition, conform};
 use crate::clock::Backoff;
-use crate::config::{Config, DeadLetterTarget, TableName};
+use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
 use crate::error::{Error, Result};
 use crate::table::catalog::{Catalog, NewTable};
 use crate::table::schema::SchemaBuilder;
-use crate::table::{Edit, FileReader, Selection, Table, TableWriter, Usage, profile};
+use crate::table::{Edit, FileReader, Selection, Table, TableWriter, profile};
 
 #[derive(Default)]
 pub struct Letters {
@@ -34,8 +34,13 @@ pub struct Letters {
 type Letter<'a> = (Record<'a>, &'a (TopicPartition, String));
 
 impl Letters {
-    pub fn push(&mut self, at: &TopicPartition, record: &Record<'_>, cause: String) {
-        self.records.push_copy(record);
+    /// Columns cannot be taken out of bytes that do not decode, so a table that leaves any out keeps none of the record.
+    pub fn push(&mut self, at: &TopicPartition, record: &Record<'_>, cause: String, settings: &TableSettings) {
+        if settings.leaves_columns_out() {
+            self.records.push(record.offset, record.timestamp_ms, None, None, []);
+        } else {
+            self.records.push_copy(record);
+        }
         self.about.push((at.clone(), cause));
     }
 
@@ -53,7 +58,7 @@ impl Letters {
 }
 
 pub enum DeadLetters {
-    Table { catalog: Arc<dyn Catalog>, name: TableName, usage: Usage, turn: Mutex<()> },
+    Table { catalog: Arc<dyn Catalog>, name: TableName, settings: Arc<TableSettings>, turn: Mutex<()> },
     Topic { producer: Arc<Mutex<BaseProducer<Context>>>, topic: String, connector: String },
 }
 
@@ -64,7 +69,7 @@ impl DeadLetters {
             Some(DeadLetterTarget::Table(name)) => Some(Self::Table {
                 catalog: catalog.clone(),
                 name: name.clone(),
-                usage: Usage::of(&config.settings_of(name)).on_main(),
+                settings: config.settings_of(name).for_internal_table(),
                 turn: Mutex::default(),
             }),
             Some(DeadLetterTarget::Topic(topic)) => {
@@ -94,9 +99,9 @@ impl DeadLetters {
     /// Returns once the letters are safe.
     pub async fn store(&self, letters: Letters) -> Result<()> {
         let stored = match self {
-            Self::Table { catalog, name, usage, turn } => {
+            Self::Table { catalog, name, settings, turn } => {
                 let _turn = turn.lock().await;
-                append(catalog, name, usage, &letters).await
+                append(catalog, name, settings, &letters).await
             }
             Self::Topic { producer, topic, connector } => {
                 let (producer, topic, connector) =
@@ -237,15 +242,20 @@ async fn not_stored_yet<'a>(table: &Table, letters: &'a Letters) -> Result<Vec<L
         .collect())
 }
 
-async fn append(catalog: &Arc<dyn Catalog>, name: &TableName, usage: &Usage, letters: &Letters) -> Result<()> {
-    let mut table = match Table::load(catalog, name, usage).await? {
+async fn append(
+    catalog: &Arc<dyn Catalog>,
+    name: &TableName,
+    settings: &Arc<TableSettings>,
+    letters: &Letters,
+) -> Result<()> {
+    let mut table = match Table::load(catalog, name, settings).await? {
         Some(table) => table,
         None => {
             let schema = SchemaBuilder::new(None, 0).build(&columns(), &[], &[])?;
             Table::create(
                 catalog,
                 name,
-                usage,
+                settings,
                 NewTable {
                     schema,
                     spec: UnboundPartitionSpec::default(),
@@ -256,6 +266,11 @@ async fn append(catalog: &Arc<dyn Catalog>, name: &TableName, usage: &Usage, let
             .await?
         }
     };
+    table.check_owner().await?;
+    let rules = table.settings().rules.retention();
+    if !rules.is_empty() {
+        table.set_properties([(profile::RULES.to_owned(), rules.to_json()?)].into()).await?;
+    }
     let mut backoff = Backoff::for_conflicts();
     loop {
         let fresh = not_stored_yet(&table, letters).await?;

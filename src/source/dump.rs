@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -12,13 +13,13 @@ use hashbrown::HashMap;
 use roaring::RoaringTreemap;
 use tokio::sync::watch;
 
-use super::dump_line::{Place, push_record};
+use super::dump_line::{Place, describe, push_record};
 use super::fetch::Command;
 use super::inbox::Reading;
 use super::usual_line::{Head, Unescaper};
-use super::{Outbox, Source, View};
-use crate::change::{Offset, Offsets, TopicPartition};
-use crate::config::{Config, Start};
+use super::{MAX_SAMPLE_BYTES, Outbox, Sampler, Source, View};
+use crate::change::{Offset, Offsets, PackedRecords, Records, TopicPartition};
+use crate::config::{Config, Start, nearest};
 use crate::error::{Error, Result};
 
 /// Room for the largest message, with its escapes.
@@ -60,21 +61,37 @@ impl Line {
     }
 }
 
+/// Reads on from a position of its own, so that several readers can share a file.
+struct Positioned<'a>(&'a File, u64);
+
+impl Read for Positioned<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|count| self.1 += *count as u64)
+    }
+}
+
 impl Lines {
     fn iter(&self) -> impl Iterator<Item = std::io::Result<Line>> {
-        let mut reader = BufReader::with_capacity(64 << 10, &self.0);
-        let rewound = reader.rewind().err().map(Err);
-        rewound.into_iter().chain(std::iter::from_fn(move || {
+        let mut reader = BufReader::with_capacity(64 << 10, Positioned(&self.0, 0));
+        std::iter::from_fn(move || {
             let mut bytes = [[0; 8]; 4];
             match reader.read_exact(bytes.as_flattened_mut()) {
                 Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => None,
                 read => Some(read.map(|()| Line::from_bytes(bytes))),
             }
-        }))
+        })
     }
 }
 
+/// The dump, and where each partition's records are in it.
+struct Indexed {
+    file: File,
+    lines: Lines,
+    numbers: BTreeMap<TopicPartition, u32>,
+}
+
 pub struct DumpSource {
+    indexed: Arc<Indexed>,
     view: watch::Sender<Arc<View>>,
     commands: mpsc::Sender<Command>,
     /// The first offset at or after the time that a table's `start` names.
@@ -97,8 +114,9 @@ impl Survey {
     /// The partition's number, unless the line is to be passed over.
     fn note(&mut self, place: &Place<'_>, config: &Config) -> Result<Option<u32>, String> {
         if !self.numbers.contains_key(&*place.topic) {
-            let start = config.settings_of(&config.table_for(&place.topic)).start;
-            self.numbers.insert(place.topic.to_string(), config.wants(&place.topic).then(|| (start, HashMap::new())));
+            let start = config.settings_of(&config.table_for(&place.topic)).start.unwrap_or_default();
+            self.numbers
+                .insert(place.topic.to_string(), config.wants_from_dump(&place.topic).then(|| (start, HashMap::new())));
         }
         let Some(Some((start, numbers))) = self.numbers.get_mut(&*place.topic) else { return Ok(None) };
         let number = *numbers.entry(place.partition).or_insert_with(|| {
@@ -157,10 +175,7 @@ impl Survey {
                 Err(error) if error.is_eof() && !line.ends_with(b"\n") => {
                     "the last line is half-written (truncated); finish the dump and run again".into()
                 }
-                Err(error) => format!(
-                    "it is not a record as `kcat -J` writes them: {}",
-                    error.to_string().replace(" at line 1 ", " at ")
-                ),
+                Err(error) => describe(&error),
             };
             return lines.flush().map(|()| Some(format!("line {number}: {problem}")));
         }
@@ -211,11 +226,63 @@ impl DumpSource {
             view.owned.insert(at.clone());
         }
         let flaw = flaw.map(|flaw| Error::stop(format!("{name} {flaw}. The lines before it were read")));
+        if flaw.is_none() {
+            check_topics(config, &view, survey.numbers.keys())?;
+        }
         let (commands, requests) = mpsc::channel();
-        let numbers = survey.partitions.into_iter().map(|(at, _)| at).zip(0..).collect();
-        let replayer = Replayer { name, requests, numbers, readings: BTreeMap::new(), rewind: false };
-        std::thread::spawn(move || replayer.run(&file, &Lines(lines)));
-        Ok(Self { view: watch::Sender::new(Arc::new(view)), commands, timed_starts: survey.timed_starts, flaw })
+        let numbers: BTreeMap<_, _> = survey.partitions.into_iter().map(|(at, _)| at).zip(0..).collect();
+        let replayer = Replayer { name, requests, numbers: numbers.clone(), readings: BTreeMap::new(), rewind: false };
+        let indexed = Arc::new(Indexed { file, lines: Lines(lines), numbers });
+        let shared = indexed.clone();
+        std::thread::spawn(move || replayer.run(&shared.file, &shared.lines));
+        Ok(Self {
+            indexed,
+            view: watch::Sender::new(Arc::new(view)),
+            commands,
+            timed_starts: survey.timed_starts,
+            flaw,
+        })
+    }
+}
+
+/// `all` are the dump's topics, wanted or not.
+fn check_topics<'a>(config: &Config, view: &View, all: impl Iterator<Item = &'a String>) -> Result<()> {
+    if let Some(topic) = config.kafka.topics.iter().find(|topic| !view.topics.contains_key(topic.as_str())) {
+        let hint = nearest(topic, all.map(String::as_str)).map(|near| format!("; did you mean {near}?"));
+        return Err(Error::usage(format!("the dump has no topic {topic}{}", hint.unwrap_or_default())));
+    }
+    if view.topics.is_empty() && config.kafka.topics_regex.is_some() {
+        return Err(Error::usage("the dump has no topic whose whole name matches `topics_regex`"));
+    }
+    Ok(())
+}
+
+impl Indexed {
+    fn sample(&self, at: &TopicPartition, from: Offset, count: usize) -> std::io::Result<Records> {
+        let (mut records, mut buffer, number) = (PackedRecords::default(), Vec::new(), self.numbers.get(at));
+        for line in self.lines.iter() {
+            let line = line?;
+            if records.len() == count || records.byte_count() >= MAX_SAMPLE_BYTES {
+                break;
+            }
+            if Some(&line.partition) == number && line.offset >= from {
+                buffer.resize(line.length as usize, 0);
+                self.file.read_exact_at(&mut buffer, line.start)?;
+                push_record(&buffer, line.offset, line.timestamp_ms, &mut records).map_err(|problem| {
+                    std::io::Error::other(format!("the line of {at} offset {}: {problem}", line.offset))
+                })?;
+            }
+        }
+        Ok(records.unpack().into_records())
+    }
+}
+
+#[async_trait]
+impl Sampler for DumpSource {
+    async fn sample(&self, at: &TopicPartition, from: Offset, count: usize) -> Result<Records> {
+        let (indexed, at) = (self.indexed.clone(), at.clone());
+        let sampled = tokio::task::spawn_blocking(move || indexed.sample(&at, from, count)).await?;
+        sampled.map_err(|error| Error::stop(format!("the dump: {error}")))
     }
 }
 
@@ -297,7 +364,7 @@ impl Replayer {
             let pushed = match Head::parse(&buffer).map(|head| unescaper.push(&head, &mut reading.records)) {
                 Some(Some(())) => Ok(()),
                 Some(None) => Place::parse(&buffer)
-                    .map_err(|error| format!("it is not a record as `kcat -J` writes them: {error}"))
+                    .map_err(|error| describe(&error))
                     .and_then(|_| push_record(&buffer, line.offset, line.timestamp_ms, &mut reading.records)),
                 None => push_record(&buffer, line.offset, line.timestamp_ms, &mut reading.records),
             };

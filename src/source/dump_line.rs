@@ -129,6 +129,16 @@ fn unquoted(value: Option<&RawValue>) -> Result<Option<Raw<'_>>, serde_json::Err
         .transpose()
 }
 
+/// Why a line is no record. The parser's own message for a value of the wrong type quotes the value.
+pub fn describe(error: &serde_json::Error) -> String {
+    let text = error.to_string().replace(" at line 1 ", " at ");
+    let problem = match text.rsplit_once(", expected ") {
+        Some((_, expected)) if error.is_data() => format!("expected {expected}"),
+        _ => text,
+    };
+    format!("it is not a record as `kcat -J` writes them: {problem}")
+}
+
 pub fn push_record(
     line: &[u8],
     offset: Offset,
@@ -140,7 +150,7 @@ pub fn push_record(
             serde_json::from_slice::<Content<'_, &RawValue>>(line)?;
         Ok(Content { key: unquoted(key)?, payload: unquoted(payload)?, key_base64, payload_base64, headers })
     });
-    let content = content.map_err(|error: serde_json::Error| error.to_string())?;
+    let content = content.map_err(|error| describe(&error))?;
     fn bytes<'a>(
         line: &[u8],
         text: Option<Raw<'a>>,
@@ -150,15 +160,13 @@ pub fn push_record(
             (Some(encoded), _) => BASE64_STANDARD
                 .decode(encoded.0)
                 .map(|bytes| Some(bytes.into()))
-                .map_err(|error| format!("invalid base64: {error}")),
-            // Scripts write Avro's bytes above 127 as \u0080 to \u00ff, which kcat never does.
-            (None, Some(Raw(text))) if text.starts_with(&[0]) && line.is_ascii() => {
-                let latin1 = String::from_utf8_lossy(&text)
-                    .chars()
-                    .map(|character| u8::try_from(character).ok())
-                    .collect::<Option<Vec<u8>>>();
-                Ok(Some(latin1.map_or(text, Cow::Owned)))
-            }
+                .map_err(|_| "key_base64 or payload_base64 is not valid base64".into()),
+            // Scripts write Avro's bytes above 127 as escapes, which kcat never does, and which JSON reads as characters.
+            (None, Some(Raw(text))) if text.starts_with(&[0]) && line.is_ascii() && !text.is_ascii() => Err(
+                "it has binary data in escapes from \\u0080 on, which can stand for bytes or for characters; write \
+                     it as key_base64 or payload_base64"
+                    .into(),
+            ),
             (None, text) => Ok(text.map(|text| text.0)),
         }
     }

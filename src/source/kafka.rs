@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::fetch::{Command, Fetcher, logical, plain_consumer, push_message};
 use super::inbox::Reading;
-use super::{Cluster, Outbox, Source, Topics, View};
+use super::{Cluster, MAX_SAMPLE_BYTES, Outbox, Sampler, Source, Topics, View};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::config::{Config, Shares, Start};
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ pub struct KafkaSource {
     commands: mpsc::Sender<Command>,
     notes: mpsc::Sender<Note>,
     keeper: Mutex<Option<std::thread::JoinHandle<()>>>,
+    /// The true ends of partitions in which an open transaction hides records.
+    hidden_ends: Offsets,
 }
 
 enum Note {
@@ -35,7 +37,7 @@ enum Note {
 
 impl KafkaSource {
     /// `topics` is what the cluster holds now.
-    pub fn start(config: Arc<Config>, cluster: Arc<Cluster>, topics: Topics) -> Result<Self> {
+    pub fn start(config: Arc<Config>, cluster: Arc<Cluster>, topics: Topics, hidden_ends: Offsets) -> Result<Self> {
         let mut first = View { topics, ..View::default() };
         if !config.kafka.joins_group {
             first.owned = first.partitions(&first.topics.keys().cloned().collect()).map(|(at, _)| at).collect();
@@ -54,6 +56,7 @@ impl KafkaSource {
             Keeper { config, cluster: cluster.clone(), view, subscribed: BTreeSet::new(), unsent: Default::default() };
         Ok(Self {
             cluster,
+            hidden_ends,
             view: watched,
             commands,
             notes,
@@ -66,13 +69,29 @@ impl KafkaSource {
         let _ = self.notes.send(Note::Close);
         let _ = self.keeper.lock().unwrap_or_else(PoisonError::into_inner).take().map(std::thread::JoinHandle::join);
     }
+}
 
-    /// Up to `count` records from the start of a partition, read without joining the group. It blocks.
-    pub fn sample(cluster: &Cluster, at: &TopicPartition, count: usize) -> Result<Records> {
-        let consumer = plain_consumer(&cluster.client, "frazil-probe", Shares::of(0), true)?;
-        consumer.assign(&super::cluster::partition_list([(at.clone(), logical(None))])).map_err(Error::outage)?;
+#[async_trait]
+impl Sampler for Arc<Cluster> {
+    async fn sample(&self, at: &TopicPartition, from: Offset, count: usize) -> Result<Records> {
+        let (cluster, at) = (self.clone(), at.clone());
+        tokio::task::spawn_blocking(move || cluster.read_some(&at, from, count)).await?
+    }
+}
+
+#[async_trait]
+impl Sampler for KafkaSource {
+    async fn sample(&self, at: &TopicPartition, from: Offset, count: usize) -> Result<Records> {
+        self.cluster.sample(at, from, count).await
+    }
+}
+
+impl Cluster {
+    fn read_some(&self, at: &TopicPartition, from: Offset, count: usize) -> Result<Records> {
+        let consumer = plain_consumer(&self.client, &self.group, Shares::of(0), true)?;
+        consumer.assign(&super::cluster::partition_list([(at.clone(), logical(Some(from)))])).map_err(Error::outage)?;
         let (mut records, deadline) = (Records::default(), Instant::now() + Duration::from_secs(10));
-        while records.len() < count {
+        while records.len() < count && records.memory_size() < MAX_SAMPLE_BYTES {
             match consumer.poll(Duration::from_millis(100)) {
                 Some(Ok(message)) => push_message(&message, &mut records),
                 Some(Err(rdkafka::error::KafkaError::PartitionEOF(_))) => break,
@@ -178,6 +197,14 @@ impl Keeper {
 
 #[async_trait]
 impl Source for KafkaSource {
+    fn held_back(&self, topics: &BTreeSet<Arc<str>>) -> Option<Error> {
+        let (at, end) = self.hidden_ends.iter().find(|(at, _)| topics.contains(&at.topic))?;
+        Some(Error::stop(format!(
+            "{at} has an open transaction, which holds back its records up to offset {end}; try again once its producer \
+             has ended it"
+        )))
+    }
+
     fn view(&self) -> watch::Receiver<Arc<View>> {
         self.view.clone()
     }

@@ -33,7 +33,7 @@ pub use self::kafka::KafkaSource;
 pub use self::kafka_client::{Context, KafkaClient};
 pub use self::registry::Registry;
 pub use self::takeover::{Handover, take_over};
-use crate::change::{Offset, Offsets, TopicPartition};
+use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::config::Start;
 use crate::error::{Error, Result};
 
@@ -74,8 +74,22 @@ impl View {
     }
 }
 
+/// A sample ends at this size, however many records were asked for.
+const MAX_SAMPLE_BYTES: usize = 8 << 20;
+
+/// Reads a few records beside the pipeline, and joins no group.
 #[async_trait]
-pub trait Source: Send + Sync {
+pub trait Sampler: Send + Sync {
+    /// Up to `count` records from an offset on.
+    async fn sample(&self, at: &TopicPartition, from: Offset, count: usize) -> Result<Records>;
+}
+
+#[async_trait]
+pub trait Source: Sampler {
+    /// In a run that is meant to end: why the view's ends of these topics are short of what they hold.
+    fn held_back(&self, _topics: &BTreeSet<Arc<str>>) -> Option<Error> {
+        None
+    }
     fn view(&self) -> watch::Receiver<Arc<View>>;
     /// Sends a partition's records to `outbox`, from an offset or from the earliest. It replaces any earlier request.
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox);

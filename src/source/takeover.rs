@@ -31,26 +31,30 @@ pub struct Handover {
 }
 
 /// A client that reads a group's offsets, and neither joins it nor commits for it.
+pub(super) fn observer(cluster: &Cluster, group: &str, isolation: &str) -> Result<BaseConsumer<Context>> {
+    let forced = [
+        ("group.id", group),
+        ("group.instance.id", ""),
+        ("group.protocol", "classic"),
+        ("group.remote.assignor", ""),
+        ("enable.auto.commit", "false"),
+        ("enable.auto.offset.store", "false"),
+        ("enable.partition.eof", "true"),
+        ("auto.offset.reset", "error"),
+        ("isolation.level", isolation),
+    ];
+    let defaults = [("fetch.wait.max.ms", "100"), ("queued.max.messages.kbytes", "2048")];
+    let observer: BaseConsumer<Context> = cluster.client.create(&defaults, &forced)?;
+    // OAUTHBEARER's first token is fetched by a poll.
+    let _ = observer.poll(Duration::from_millis(10));
+    Ok(observer)
+}
+
 struct Observer(BaseConsumer<Context>);
 
 impl Observer {
     fn new(cluster: &Cluster, group: &str, isolation: &str) -> Result<Self> {
-        let forced = [
-            ("group.id", group),
-            ("group.instance.id", ""),
-            ("group.protocol", "classic"),
-            ("group.remote.assignor", ""),
-            ("enable.auto.commit", "false"),
-            ("enable.auto.offset.store", "false"),
-            ("enable.partition.eof", "true"),
-            ("auto.offset.reset", "error"),
-            ("isolation.level", isolation),
-        ];
-        let defaults = [("fetch.wait.max.ms", "100"), ("queued.max.messages.kbytes", "2048")];
-        let observer = Self(cluster.client.create(&defaults, &forced)?);
-        // OAUTHBEARER's first token is fetched by a poll.
-        let _ = observer.0.poll(Duration::from_millis(10));
-        Ok(observer)
+        observer(cluster, group, isolation).map(Self)
     }
 
     fn failure(&self, what: &str, error: &KafkaError) -> Error {
@@ -74,7 +78,20 @@ impl Observer {
     }
 }
 
-fn check_stopped(cluster: &Cluster, group: &str) -> Result<()> {
+/// For a check that could not be made.
+fn unchecked(settings: &TakeoverSettings, why: &str) -> Result<()> {
+    if settings.accept_unchecked {
+        tracing::warn!("taking over, as `takeover.accept_unchecked` allows, although {why}");
+        return Ok(());
+    }
+    Err(Error::stop(format!(
+        "{why}, and rows could be lost or doubled. Make sure that the sink is stopped and that its last commit \
+         completed; then set takeover.accept_unchecked = true (in a connector's file, frazil.takeover.accept_unchecked)"
+    )))
+}
+
+/// Returns whether Kafka says that the group is empty; none if it does not list the group.
+fn check_stopped(cluster: &Cluster, group: &str) -> Result<Option<bool>> {
     let failure = |error: KafkaError| cluster.consumer.context().explain(&format!("consumer group {group}"), &error);
     let list = cluster.consumer.fetch_group_list(Some(group), TIMEOUT).map_err(failure)?;
     for found in list.groups() {
@@ -84,13 +101,8 @@ fn check_stopped(cluster: &Cluster, group: &str) -> Result<()> {
                  (PUT /connectors/NAME/stop; pausing is not enough), and start Frazil again"
             )));
         }
-        if found.state() != "Empty" {
-            tracing::warn!(
-                "Kafka does not list the members of consumer group {group}; make sure that the sink is stopped"
-            );
-        }
     }
-    Ok(())
+    Ok(list.groups().first().map(|found| found.state() == "Empty"))
 }
 
 /// The first announcement of files for the table that its coordinator has not dealt with.
@@ -115,8 +127,11 @@ fn first_uncommitted(
             std::thread::sleep(Duration::from_millis(200));
         }
         let done = handover.committed.get(&at.partition).copied().max(handled.get(at));
-        if done.is_some_and(|done| done < first) {
-            tracing::warn!("{at} has lost its last events to retention, so uncommitted files there would go unnoticed");
+        if done.unwrap_or(0) < first {
+            let why = format!(
+                "{at} has lost events to retention, so files that the sink left uncommitted would go unnoticed"
+            );
+            unchecked(&handover.settings, &why)?;
         }
         let start = done.unwrap_or(first).max(first);
         if start < end {
@@ -164,8 +179,14 @@ pub fn take_over(cluster: &Cluster, handover: &Handover) -> Result<Offsets> {
         .iter()
         .flat_map(|(name, topic)| topic.partitions.keys().map(move |&partition| TopicPartition::new(name, partition)))
         .partition(|at| *at.topic == **control_topic);
-    check_stopped(cluster, group)?;
+    let is_empty = check_stopped(cluster, group)?;
     let offsets = Observer::new(cluster, offsets_group, "read_committed")?.offsets(offsets_group, &sources)?;
+    // A group that has offsets exists, so it is missing from the list only if these credentials may not see it.
+    if !is_empty.unwrap_or(offsets.is_empty() || group != offsets_group) {
+        let why =
+            format!("Kafka does not list the members of consumer group {group}, so the sink may still be running");
+        unchecked(&handover.settings, &why)?;
+    }
     if offsets.is_empty() {
         return Ok(offsets);
     }
@@ -180,7 +201,8 @@ pub fn take_over(cluster: &Cluster, handover: &Handover) -> Result<Offsets> {
         Some((partition, offset)) => Err(Error::stop(format!(
             "the Kafka Connect sink left files uncommitted (topic {control_topic} partition {partition} offset \
              {offset}), and the offsets of consumer group {offsets_group} are already past their records. Resume the \
-             connector, wait for its next commit to complete, stop it, and start Frazil again"
+             connector with iceberg.kafka.auto.offset.reset=earliest, wait for its next commit to complete, stop it, and \
+             start Frazil again"
         ))),
     }
 }

@@ -115,7 +115,7 @@ impl Table {
             partitioned.chain(self.metadata().default_sort_order().fields.iter().map(|field| field.source_id));
         match used.find_map(|id| self.schema().name_by_field_id(id).filter(|_| schema.field_by_id(id).is_none())) {
             Some(name) => Err(Error::stop(format!(
-                "column {name:?} needs another type, but the table is partitioned or sorted by it; keep its type with `column_types`, or write to a new table"
+                "column {name:?} needs another type or is to be dropped, but the table is partitioned or sorted by it; keep it, with its type in `column_types`, or write to a new table"
             ))),
             None => Ok(()),
         }

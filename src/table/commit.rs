@@ -71,7 +71,7 @@ impl Table {
         }
         Ok(match self.catalog.commit(&self.name, &self.loaded, requirements, updates).await? {
             Outcome::Committed(loaded) => {
-                self.loaded = loaded;
+                self.set_loaded(loaded)?;
                 Outcome::Committed(())
             }
             Outcome::Unknown(cause) if Safeguard::UnknownOutcome.holds() => Outcome::Unknown(cause),
@@ -81,8 +81,8 @@ impl Table {
 
     /// Holds if nobody has committed to the branch since the table was loaded.
     pub fn head_unchanged(&self) -> TableRequirement {
-        let snapshot_id = self.metadata().snapshot_for_ref(&self.usage.branch).map(|head| head.snapshot_id());
-        TableRequirement::RefSnapshotIdMatch { r#ref: self.usage.branch.clone(), snapshot_id }
+        let snapshot_id = self.metadata().snapshot_for_ref(self.branch()).map(|head| head.snapshot_id());
+        TableRequirement::RefSnapshotIdMatch { r#ref: self.branch().to_owned(), snapshot_id }
     }
 
     /// The updates that make `schema` the current one, and the schema with the id that it then has.
@@ -116,7 +116,8 @@ impl Table {
     /// Commits a snapshot on top of the head that was loaded, and returns its files.
     pub async fn commit(&mut self, edit: &Edit) -> Result<Outcome<Contents>> {
         let (now, started) = (clock::now_ms(), Instant::now());
-        if edit.added.iter().any(|new| now - new.started_ms > self.usage.max_file_age_ms) {
+        let max_age_ms = clock::millis(self.settings.maintenance.orphan_grace / 2);
+        if edit.added.iter().any(|new| now - new.started_ms > max_age_ms) {
             return Err(Error::stale(
                 "its files waited for more than half of `maintenance.orphan_grace`, so they may have been cleaned up",
             ));
@@ -132,11 +133,11 @@ impl Table {
         let mut summary = summarize(edit, &files.contents);
         // Maintaining someone else's table must not give it offsets, which would outrank `start` when it is adopted.
         let has_state =
-            edit.state != State::default() || self.metadata().properties().contains_key(&copy_key(&self.usage.branch));
+            edit.state != State::default() || self.metadata().properties().contains_key(&copy_key(self.branch()));
         if has_state {
             summary.additional_properties.insert(SUMMARY_KEY.into(), edit.state.to_json(None)?);
             updates.push(TableUpdate::SetProperties {
-                updates: HashMap::from([(copy_key(&self.usage.branch), edit.state.to_json(Some(sequence))?)]),
+                updates: HashMap::from([(copy_key(self.branch()), edit.state.to_json(Some(sequence))?)]),
             });
         }
         let snapshot = Snapshot::builder()
@@ -160,12 +161,12 @@ impl Table {
         let retention = self
             .loaded
             .refs
-            .get(&self.usage.branch)
+            .get(self.branch())
             .map_or(SnapshotRetention::branch(None, None, None), |own| own.retention.clone());
         updates.extend([
             TableUpdate::AddSnapshot { snapshot },
             TableUpdate::SetSnapshotRef {
-                ref_name: self.usage.branch.clone(),
+                ref_name: self.branch().to_owned(),
                 reference: SnapshotReference::new(snapshot_id, retention),
             },
         ]);
@@ -185,13 +186,30 @@ impl Table {
         })
     }
 
-    /// Deletes files that no snapshot names. One that stays behind is an orphan, and does no harm.
-    pub async fn discard(&self, paths: Vec<String>) {
+    /// Deletes files that no snapshot names. One that the store refuses does not keep the others.
+    pub async fn delete_files(&self, paths: Vec<String>) -> Result<()> {
         use futures::StreamExt;
         let paths: std::collections::BTreeSet<String> = paths.into_iter().collect();
-        futures::stream::iter(paths)
-            .for_each_concurrent(8, |path| async move { drop(self.store().delete(&path).await) })
-            .await;
+        let deletes = futures::stream::iter(paths).map(|path| async move { self.store().delete(&path).await });
+        deletes.buffer_unordered(8).fold(Ok(()), |outcome, deleted| async move { outcome.and(deleted) }).await
+    }
+
+    /// For files that no snapshot ever named. One that stays behind is an orphan, and does no harm.
+    pub async fn discard(&self, paths: Vec<String>) {
+        let _ = self.delete_files(paths).await;
+    }
+
+    /// Stores those of the properties that differ.
+    pub async fn set_properties(&mut self, mut properties: HashMap<String, String>) -> Result<()> {
+        for _ in 0..10 {
+            properties.retain(|name, value| self.metadata().properties().get(name) != Some(value));
+            let updates = vec![TableUpdate::SetProperties { updates: properties.clone() }];
+            if properties.is_empty() || self.update(Vec::new(), updates).await?.landed()?.is_some() {
+                return Ok(());
+            }
+            self.refresh().await?;
+        }
+        Err(Error::endless_conflicts())
     }
 
     /// For the files of a commit that is known to have lost.

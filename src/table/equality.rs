@@ -24,7 +24,7 @@ pub struct Pass {
 
 impl Pass {
     pub fn all(keys: u64, table: &Table) -> impl Iterator<Item = Self> + use<> {
-        let count = keys.saturating_mul(BYTES_PER_KEY).div_ceil(4 * table.usage.row_group_bytes as u64);
+        let count = keys.saturating_mul(BYTES_PER_KEY).div_ceil(4 * table.settings().row_group_bytes as u64);
         (0..count).map(move |number| Self { number, count })
     }
 }

@@ -88,7 +88,7 @@ impl Table {
 
     /// Where a claim fails, the file gets a plain name, and publishing copies it later.
     pub(super) async fn path_for_rows(&self) -> String {
-        if self.usage.publish.contains(&PublishFormat::Hudi) {
+        if self.settings().publish.contains(&PublishFormat::Hudi) {
             match self.claim().await {
                 Ok(Some(file)) => return format!("{}/{file}", self.hudi_directory()),
                 Ok(None) => {}

@@ -1,13 +1,13 @@
 //! Writes the manifests of a new snapshot: one new one for each kind of file, into which small and changed ones merge.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use iceberg::io::FileIO;
 use iceberg::spec::{
-    DataFile, DataFileBuilder, Literal, ManifestContentType, ManifestEntry, ManifestFile, ManifestList,
-    ManifestListWriter, ManifestStatus, ManifestWriterBuilder, PrimitiveLiteral, PrimitiveType, SchemaRef, Struct,
-    StructType, UNASSIGNED_SEQUENCE_NUMBER,
+    DataContentType, DataFile, DataFileBuilder, Datum, Literal, ManifestContentType, ManifestEntry, ManifestFile,
+    ManifestList, ManifestListWriter, ManifestStatus, ManifestWriterBuilder, PrimitiveLiteral, PrimitiveType,
+    SchemaRef, Struct, StructType, UNASSIGNED_SEQUENCE_NUMBER,
 };
 
 use super::manifests::{Contents, Entries, Entry, FileId, inherit};
@@ -132,6 +132,7 @@ impl ManifestWriter<'_> {
             data_file: restated(
                 file,
                 file.file_path(),
+                status == ManifestStatus::Deleted && file.content_type() != DataContentType::PositionDeletes,
                 typed_partition(file.partition(), partition_type),
                 old.map_or(file.first_row_id(), |old| old.first_row_id),
             )?,
@@ -242,7 +243,7 @@ fn typed_partition(partition: &Struct, partition_type: &StructType) -> Struct {
 impl Entry {
     /// A copy of this file at `path`, whose rows keep their lineage.
     pub fn copied_to(&self, path: &str) -> Result<super::NewFile> {
-        let file = restated(&self.file, path, self.file.partition().clone(), self.first_row_id)?;
+        let file = restated(&self.file, path, false, self.file.partition().clone(), self.first_row_id)?;
         Ok(super::NewFile {
             file,
             spec_id: self.scope.spec_id,
@@ -253,7 +254,15 @@ impl Entry {
 }
 
 /// `DataFile` has no setters, and a file that moves to another manifest must state the row id that it inherited.
-fn restated(file: &DataFile, path: &str, partition: Struct, first_row_id: Option<i64>) -> Result<DataFile> {
+fn restated(
+    file: &DataFile,
+    path: &str,
+    drops_bounds: bool,
+    partition: Struct,
+    first_row_id: Option<i64>,
+) -> Result<DataFile> {
+    // Bounds are values, which must not outlive their file in the entry that records its removal.
+    let bounds = |all: &HashMap<i32, Datum>| if drops_bounds { HashMap::new() } else { all.clone() };
     let mut builder = DataFileBuilder::default();
     builder
         .content(file.content_type())
@@ -266,8 +275,8 @@ fn restated(file: &DataFile, path: &str, partition: Struct, first_row_id: Option
         .value_counts(file.value_counts().clone())
         .null_value_counts(file.null_value_counts().clone())
         .nan_value_counts(file.nan_value_counts().clone())
-        .lower_bounds(file.lower_bounds().clone())
-        .upper_bounds(file.upper_bounds().clone())
+        .lower_bounds(bounds(file.lower_bounds()))
+        .upper_bounds(bounds(file.upper_bounds()))
         .key_metadata(file.key_metadata().map(<[u8]>::to_vec))
         .split_offsets(file.split_offsets().map(<[i64]>::to_vec))
         .equality_ids(file.equality_ids())

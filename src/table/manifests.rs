@@ -191,7 +191,9 @@ impl Table {
 
     pub async fn manifest_list(&self, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
         let bytes = self.store().read(snapshot.manifest_list()).await?;
-        let list = ManifestList::parse_with_version(&bytes, self.metadata().format_version())
+        // The crate's reader of version 1 knows the counts only by the names that old Java releases gave them.
+        let version = self.metadata().format_version().max(iceberg::spec::FormatVersion::V2);
+        let list = ManifestList::parse_with_version(&bytes, version)
             .map_err(|error| Error::from(error).at(snapshot.manifest_list()))?;
         Ok(list.consume_entries().into_iter().collect())
     }

@@ -13,6 +13,7 @@ pub mod hudi_names;
 mod live;
 mod manifest_writer;
 mod manifests;
+mod owner;
 pub mod partition;
 pub mod profile;
 mod read;
@@ -43,42 +44,17 @@ use self::state::State;
 use self::storage::Store;
 pub use self::write::{TableWriter, Written};
 use crate::change::Column;
-use crate::config::{PublishFormat, TableName, TableSettings};
+use crate::config::{TableName, TableSettings};
 use crate::error::{Error, Result};
-
-/// How a table is written to.
-#[derive(Clone)]
-pub struct Usage {
-    pub branch: String,
-    /// The formats that follow each commit.
-    pub publish: Vec<PublishFormat>,
-    /// A file that has waited longer for its commit may have been cleaned up as an orphan.
-    max_file_age_ms: i64,
-    /// A row group is held in memory while it is written, and again while it is read.
-    pub row_group_bytes: usize,
-}
-
-impl Usage {
-    pub fn of(settings: &TableSettings) -> Self {
-        Self {
-            branch: settings.branch.clone(),
-            publish: settings.publish.clone(),
-            max_file_age_ms: crate::clock::millis(settings.maintenance.orphan_grace / 2),
-            row_group_bytes: settings.row_group_bytes,
-        }
-    }
-
-    /// For Frazil's own tables, which have one branch.
-    pub fn on_main(self) -> Self {
-        Self { branch: "main".into(), publish: Vec::new(), ..self }
-    }
-}
 
 /// A table as last loaded, and the branch that Frazil works on.
 #[derive(Clone)]
 pub struct Table {
     pub name: TableName,
-    pub usage: Usage,
+    /// The settings that this process was given for it,
+    given: Arc<TableSettings>,
+    /// and those with the table's stored rules where none were given.
+    settings: Arc<TableSettings>,
     loaded: Loaded,
     catalog: Arc<dyn Catalog>,
     manifests: Arc<ManifestCache>,
@@ -87,26 +63,36 @@ pub struct Table {
 }
 
 impl Table {
-    fn new(catalog: &Arc<dyn Catalog>, name: &TableName, usage: &Usage, loaded: Loaded) -> Self {
-        Self {
+    fn new(catalog: &Arc<dyn Catalog>, name: &TableName, given: &Arc<TableSettings>, loaded: Loaded) -> Result<Self> {
+        Ok(Self {
             name: name.clone(),
-            usage: usage.clone(),
+            given: given.clone(),
+            settings: given.with_stored(&profile::rules(&loaded.metadata)?.unwrap_or_default())?,
             loaded,
             catalog: catalog.clone(),
             manifests: Arc::default(),
             is_resting: false,
-        }
+        })
     }
 
-    pub async fn load(catalog: &Arc<dyn Catalog>, name: &TableName, usage: &Usage) -> Result<Option<Self>> {
-        Ok(catalog.load(name, None).await?.map(|loaded| Self::new(catalog, name, usage, loaded)))
+    pub async fn load(
+        catalog: &Arc<dyn Catalog>,
+        name: &TableName,
+        given: &Arc<TableSettings>,
+    ) -> Result<Option<Self>> {
+        catalog.load(name, None).await?.map(|loaded| Self::new(catalog, name, given, loaded)).transpose()
     }
 
     /// The loser of a race to create a table gets the winner's.
-    pub async fn create(catalog: &Arc<dyn Catalog>, name: &TableName, usage: &Usage, table: NewTable) -> Result<Self> {
+    pub async fn create(
+        catalog: &Arc<dyn Catalog>,
+        name: &TableName,
+        given: &Arc<TableSettings>,
+        table: NewTable,
+    ) -> Result<Self> {
         match catalog.create(name, table).await?.landed()? {
-            Some(loaded) => Ok(Self::new(catalog, name, usage, loaded)),
-            None => Self::load(catalog, name, usage).await?.ok_or_else(|| {
+            Some(loaded) => Self::new(catalog, name, given, loaded),
+            None => Self::load(catalog, name, given).await?.ok_or_else(|| {
                 Error::stale(format!("the catalog neither creates nor finds {name}; is there a view of that name?"))
             }),
         }
@@ -114,11 +100,32 @@ impl Table {
 
     pub async fn refresh(&mut self) -> Result<()> {
         match self.catalog.load(&self.name, (!self.is_resting).then_some(&self.loaded)).await? {
-            Some(loaded) if loaded.metadata.uuid() == self.metadata().uuid() => self.loaded = loaded,
+            Some(loaded) if loaded.metadata.uuid() == self.metadata().uuid() => self.set_loaded(loaded)?,
             _ => return Err(Error::stale(format!("table {} was dropped", self.name))),
         }
         self.is_resting = false;
         Ok(())
+    }
+
+    fn set_loaded(&mut self, loaded: Loaded) -> Result<()> {
+        if loaded.metadata.properties().get(profile::RULES) != self.metadata().properties().get(profile::RULES) {
+            self.settings = self.given.with_stored(&profile::rules(&loaded.metadata)?.unwrap_or_default())?;
+        }
+        self.loaded = loaded;
+        Ok(())
+    }
+
+    /// The same table under other settings.
+    pub fn with_settings(&self, given: &Arc<TableSettings>) -> Result<Self> {
+        Ok(Self { is_resting: self.is_resting, ..Self::new(&self.catalog, &self.name, given, self.loaded.clone())? })
+    }
+
+    pub fn settings(&self) -> &Arc<TableSettings> {
+        &self.settings
+    }
+
+    pub fn branch(&self) -> &str {
+        self.settings.branch()
     }
 
     pub fn catalog(&self) -> &Arc<dyn Catalog> {
@@ -162,7 +169,7 @@ impl Table {
 
     /// A branch that does not exist yet starts from the main one.
     pub fn head(&self) -> Option<&SnapshotRef> {
-        self.metadata().snapshot_for_ref(&self.usage.branch).or(self.metadata().current_snapshot())
+        self.metadata().snapshot_for_ref(self.branch()).or(self.metadata().current_snapshot())
     }
 
     pub fn state(&self) -> Result<State> {
@@ -170,7 +177,7 @@ impl Table {
     }
 
     pub fn state_at(&self, snapshot: Option<&SnapshotRef>) -> Result<State> {
-        state::find(self.metadata(), snapshot, &self.usage.branch)?.map_or_else(|| profile::origin(self.metadata()), Ok)
+        state::find(self.metadata(), snapshot, self.branch())?.map_or_else(|| profile::origin(self.metadata()), Ok)
     }
 
     pub fn property<T: FromStr>(&self, name: &str) -> Option<T> {
@@ -183,7 +190,21 @@ impl Table {
 
     /// Partition values stay out of paths: manifests hold them, and no value can then make a bad one.
     fn new_data_path(&self, suffix: &str) -> String {
-        format!("{}/{}{suffix}", directory(self.metadata(), "write.data.path", "data"), crate::clock::new_uuid())
+        format!("{}/{}{suffix}", self.data_directory(), crate::clock::new_uuid())
+    }
+
+    pub fn data_directory(&self) -> String {
+        directory(self.metadata(), "write.data.path", "data")
+    }
+
+    pub fn metadata_directory(&self) -> String {
+        metadata_directory(self.metadata())
+    }
+
+    /// Whether a file lies in the table's own directories. One that was imported from elsewhere may have other users.
+    pub fn encloses(&self, uri: &str) -> bool {
+        let directories = [self.metadata().location().to_owned(), self.data_directory(), self.metadata_directory()];
+        directories.iter().any(|directory| storage::is_under(uri, directory))
     }
 }
 

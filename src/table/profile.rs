@@ -6,7 +6,7 @@ use iceberg::spec::TableMetadata;
 
 use super::state::State;
 use crate::change::Origin;
-use crate::config::{DeleteFormat, Mode, TableSettings};
+use crate::config::{DeleteFormat, Mode, Rules, TableSettings};
 use crate::error::{Error, Result};
 
 const MODE: &str = "frazil.mode";
@@ -19,6 +19,11 @@ pub const ORIGIN: &str = "frazil.origin";
 pub const CHANGELOG_OF: &str = "frazil.changelog-of";
 /// Marks tables that Frazil created, whose history and files it may clean up unasked.
 pub const CREATED: &str = "frazil.created";
+/// A time at which the table existed. No older file under its location can be proven to be its own.
+pub const SINCE: &str = "frazil.since-ms";
+pub const RULES: &str = "frazil.rules";
+/// The excluded names that are known to be columns of the source, and to have no values in the table.
+pub const EXCLUDED: &str = "frazil.excluded";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
@@ -86,10 +91,30 @@ pub fn origin(metadata: &TableMetadata) -> Result<State> {
     metadata.properties().get(ORIGIN).map_or(Ok(State::default()), |json| Ok(State::parse(json)?.0))
 }
 
+/// None for a table that is not Frazil's, or that no run has opened since Frazil began to store rules.
+pub fn rules(metadata: &TableMetadata) -> Result<Option<Rules>> {
+    let parse = |json: &String| Rules::parse(json).map_err(|error| error.at(format!("its property {RULES}")));
+    metadata.properties().get(RULES).map(parse).transpose()
+}
+
+/// The names in [`EXCLUDED`].
+pub fn checked_exclusions(metadata: &TableMetadata) -> BTreeSet<String> {
+    metadata.properties().get(EXCLUDED).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
+/// The time in [`SINCE`], or else the earliest that the metadata still knows of.
+pub fn since_ms(metadata: &TableMetadata) -> i64 {
+    let logged = metadata.metadata_log().iter().map(|log| log.timestamp_ms);
+    let known = logged.chain(metadata.snapshots().map(|snapshot| snapshot.timestamp_ms()));
+    let stored = metadata.properties().get(SINCE).and_then(|ms| ms.parse().ok());
+    stored.unwrap_or_else(|| known.fold(metadata.last_updated_ms(), i64::min))
+}
+
 /// The properties of every table that Frazil creates.
 pub fn defaults() -> HashMap<String, String> {
     let values = [
         (CREATED, "true"),
+        (SINCE, &crate::clock::now_ms().to_string()),
         ("write.parquet.compression-codec", "zstd"),
         ("write.target-file-size-bytes", "134217728"),
         ("write.metadata.delete-after-commit.enabled", "true"),

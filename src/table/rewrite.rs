@@ -76,7 +76,7 @@ pub async fn copy_into(
             run_bytes += arrays.iter().map(|array| array.get_buffer_memory_size()).sum::<usize>();
             run.push(convert(arrays)?);
             // A run is what a sort order or a new partition spec can regroup.
-            if !regroups || run_bytes >= table.usage.row_group_bytes {
+            if !regroups || run_bytes >= table.settings().row_group_bytes {
                 writer.write(&join(&std::mem::take(&mut run))?, &[]).await?;
                 run_bytes = 0;
             }

@@ -46,8 +46,10 @@ impl FileWriter {
             .with_skip_arrow_metadata(true);
         let writer =
             ArrowWriter::try_new_with_options(Vec::new(), Arc::new(arrow::datatypes::Schema::new(fields)), options)?;
-        let row_group_bytes =
-            table.property("write.parquet.row-group-size-bytes").unwrap_or(usize::MAX).min(table.usage.row_group_bytes);
+        let row_group_bytes = table
+            .property("write.parquet.row-group-size-bytes")
+            .unwrap_or(usize::MAX)
+            .min(table.settings().row_group_bytes);
         let started_ms = clock::now_ms();
         Ok(Self {
             upload: table.store().create(&path).await?,

@@ -60,7 +60,7 @@ def clicks(new_clicks):
 def start(frazil):
     """Starts a command of Frazil's that serves the API."""
     with contextlib.ExitStack() as workers:
-        yield lambda *arguments: workers.enter_context(Worker(frazil, *arguments))
+        yield lambda *arguments, **options: workers.enter_context(Worker(frazil, *arguments, **options))
 
 
 @pytest.fixture
@@ -80,10 +80,10 @@ def config_topic():
 def serve(kafka, frazil, start, config_topic):
     """Starts a worker of `frazil serve`. Those of one test share their connectors."""
 
-    def worker(allow_files=(), **api):
+    def worker(allow_files=(), host=HOST, **api):
         api["allow_files"] = [frazil.warehouse, *allow_files]
         frazil.configure(kafka={"brokers": kafka.brokers}, api={"config_topic": config_topic, **api})
-        started = start("serve")
+        started = start("serve", host=host)
         started.wait_for_answer("/health")
         return started
 

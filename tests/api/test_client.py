@@ -4,14 +4,12 @@ import pytest
 from kafka_connect import KafkaConnect
 from requests import HTTPError
 
-from bed.api import SINK
-
-TOKEN = "a-token-of-some-length"
+from bed.api import EVERY_ADDRESS, SINK
 
 
 def test_a_connector_from_creation_to_deletion(serve, clicks):
-    worker, name = serve(token=TOKEN), clicks.name
-    client = KafkaConnect(worker.url, auth=f"anyone:{TOKEN}")
+    worker, name = serve(host=EVERY_ADDRESS), clicks.name
+    client = KafkaConnect(worker.url, auth=f"anyone:{worker.token()}")
     assert tuple(map(int, client.get_cluster_info()["version"].split(".")[:2])) >= (3, 7)
     assert SINK in [plugin["class"] for plugin in client.list_connector_plugins()]
     assert client.validate_connector_config(SINK, {**clicks.config, "name": name})["error_count"] == 0

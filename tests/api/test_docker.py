@@ -10,6 +10,7 @@ import psycopg
 import pytest
 import yaml
 
+from bed.api import EVERY_ADDRESS
 from bed.cache import CHECKOUT, install_package, locked
 from bed.services.install import conda
 
@@ -108,10 +109,13 @@ def test_the_stacks_settings_run(kafka, frazil, start):
     # Other tests have a shop too.
     local |= {"name": "compose", "kafka.topics_regex": "compose"}
     settings = [word for name, value in local.items() for word in ("--set", f"{name}={value}")]
-    worker = start(*COMPOSE["frazil"]["command"], "--config", DOCKER / "compose/frazil.toml", *settings)
+    token = frazil.env["API_TOKEN"] = re.fullmatch(r"\$\{\w+:-(.+)}", COMPOSE["frazil"]["environment"]["API_TOKEN"])[1]
+    arguments = [*COMPOSE["frazil"]["command"], "--config", DOCKER / "compose/frazil.toml", *settings]
+    worker = start(*arguments, host=EVERY_ADDRESS, token=token)
     worker.wait_for_answer("/readyz")
     [target] = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())["scrape_configs"][0]["static_configs"]
-    assert worker.ask("GET", "/metrics", headers={"host": target["targets"][0]}).status == 200
+    assert worker.ask_without_token("GET", "/metrics", headers={"host": target["targets"][0]}).status == 200
+    assert (worker.ask_without_token("GET", "/ui").status, worker.ask("GET", "/ui").status) == (401, 200)
 
 
 @pytest.mark.parametrize("kind", MANIFESTS)
@@ -123,12 +127,17 @@ def test_the_deployments_command_runs_and_answers_its_probes(kafka, frazil, star
     [container] = MANIFESTS["Deployment"]["spec"]["template"]["spec"]["containers"]
     for name, text in MANIFESTS["ConfigMap"]["data"].items():
         (tmp_path / name).write_text(text)
-    frazil.env["API_TOKEN"] = "a-token-of-some-length"
+    token = frazil.env["API_TOKEN"] = "a-token-of-some-length"
     arguments = [word.replace(container["volumeMounts"][0]["mountPath"], str(tmp_path)) for word in container["args"]]
-    worker = start(*arguments, "--brokers", kafka.brokers, "--set", f"api.config_topic={config_topic}")
-    for probe in ("livenessProbe", "readinessProbe"):
-        worker.wait_for_answer(container[probe]["httpGet"]["path"])
-    assert worker.ask("DELETE", "/connectors/any").status == 401
+    arguments += ["--brokers", kafka.brokers, "--set", f"api.config_topic={config_topic}"]
+    worker = start(*arguments, host=EVERY_ADDRESS, token=token)
+    scraped = MANIFESTS["Deployment"]["spec"]["template"]["metadata"]["annotations"]["prometheus.io/path"]
+    for path in (*(container[probe]["httpGet"]["path"] for probe in ("livenessProbe", "readinessProbe")), scraped):
+        worker.wait_for_answer(path)
+        assert worker.ask_without_token("GET", path).status == 200
+    assert worker.ask_without_token("DELETE", "/connectors/any").status == 401
+    assert worker.ask_without_token("GET", "/connectors").status == 401
+    assert worker.call("GET", "/connectors") == []
 
 
 def test_prometheus_takes_its_settings_and_the_dashboards_queries(promtool, tmp_path):

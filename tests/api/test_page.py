@@ -8,12 +8,15 @@ import pytest
 from playwright.sync_api import expect
 
 from bed import browser
+from bed.api import EVERY_ADDRESS
 from bed.encoding import Encoder
 from bed.feed import follow
 from bed.orders import Orders
 from bed.services.web import Response, Server
 
 MARKUP = "<img src=x onerror=alert(1)>"
+# An error names a field that the schema lacks.
+WITH_MARKUP = {"schema": {"type": "struct", "fields": [{"field": "id", "type": "int64"}]}, "payload": {MARKUP: 1}}
 AVRO_FRAME = b"\0\0\0\0\x07\x02"
 
 
@@ -31,10 +34,7 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
     names = ("orders", "payments", "reviews")
     topics = {name: kafka.create_topic(f"store.public.{name}") for name in names}
     follow(frazil, kafka, "store", topics=list(topics.values()))
-    frazil.configure(
-        schema_registry={"url": failing_registry.url},
-        tables={"store_public.reviews": {"column_types": {"stars": "int"}}},
-    )
+    frazil.configure(schema_registry={"url": failing_registry.url})
     orders, encoder = Orders(), Encoder()
     kafka.send(topics["orders"], encoder.records(orders.snapshot(2000)))
     kafka.send(topics["payments"], plain(900, cents=1250))
@@ -52,7 +52,7 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
         expect(page).to_have_title("All well · Frazil")
 
         kafka.send(topics["payments"], [(None, AVRO_FRAME)] * 40)
-        kafka.send(topics["reviews"], plain(1, stars=MARKUP))
+        kafka.send(topics["reviews"], [(None, json.dumps(WITH_MARKUP).encode())])
         for step in range(30 if "PAGE_SCREENSHOT" in os.environ else 1):
             kafka.send(topics["orders"], encoder.records(orders.changes(50 + 40 * (step % 7))))
             time.sleep(1)
@@ -78,3 +78,18 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
 
         worker.process.kill()
         expect(page.get_by_role("alert")).to_contain_text("does not answer")
+
+
+@pytest.mark.parametrize("given", ["when asked", "in the address"])
+def test_beyond_loopback_it_opens_with_the_token_and_keeps_up(feed, start, given):
+    feed.send(feed.orders.snapshot(10))
+    worker = start("run", host=EVERY_ADDRESS)
+    assert worker.ask_without_token("GET", "/ui").status == 401
+    asked = given == "when asked"
+    with browser.page(worker.token() if asked else None) as page:
+        page.goto(worker.url if asked else worker.url.replace("//", f"//anyone:{worker.token()}@") + "/ui")
+        rows = page.locator(f'[data-table="{feed.table}"] td').nth(3)
+        expect(rows).to_contain_text("10")
+        feed.send(feed.orders.snapshot(7))
+        expect(rows).to_contain_text("17")
+        assert worker.token() not in page.content()

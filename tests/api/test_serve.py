@@ -72,6 +72,14 @@ def test_a_failed_connector_leaves_the_others_alone_and_an_update_mends_it(serve
     assert len(kafka.read(letters)) == 1
 
 
+def test_a_worker_that_ends_with_a_failed_connector_exits_with_1(serve, clicks):
+    worker = serve()
+    clicks.send_junk()
+    create(worker, clicks)
+    worker.process.wait_until(lambda: "waits for a restart" in worker.process.output(), "the connector to fail")
+    assert worker.process.stop() == 1
+
+
 def test_a_restart_reads_a_connectors_files_again(serve, clicks, tmp_path):
     values = tmp_path / "values.properties"
     values.write_text(f"topic={clicks.topic}\n")

@@ -14,6 +14,8 @@ from bed.services.web import Request, Response, forward
 
 SINK = "org.apache.iceberg.connect.IcebergSinkConnector"
 JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"
+# Where the image listens. To Frazil it is beyond loopback, whoever asks.
+EVERY_ADDRESS = "0.0.0.0"
 ANNOUNCEMENT = re.compile(r"status page at http://[\d.]+:(\d+)\D")
 
 
@@ -57,7 +59,18 @@ class Server:
         self.process.kill()
         assert "internal error" not in self.process.output(), self.process.output()
 
+    def token(self) -> str | None:
+        return None
+
     def ask(self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None) -> Response:
+        """As the operator, who has the token."""
+        token = self.token()
+        credentials = {"authorization": f"Bearer {token}"} if token else {}
+        return self.ask_without_token(method, path, body, credentials | (headers or {}))
+
+    def ask_without_token(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Response:
         """A body is sent as JSON, unless it is bytes."""
         content = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
         kind = {"content-type": "application/json"} if content else {}
@@ -91,16 +104,24 @@ class Server:
 
 
 class Worker(Server):
-    """`frazil run` or `frazil serve`. It picks its own port, so no other process can be mistaken for it."""
+    """`frazil run` or `frazil serve`. It picks its own port, so no other process can be mistaken for it.
 
-    def __init__(self, frazil: Frazil, *arguments: object) -> None:
-        command = frazil.command(*arguments, "--listen", f"{HOST}:0")
+    It listens on `host`, and is always asked through loopback. `token` is for one that `frazil.settings` lacks.
+    """
+
+    def __init__(self, frazil: Frazil, *arguments: object, host: str = HOST, token: str | None = None) -> None:
+        self._token = token or frazil.settings.get("api", {}).get("token")
+        self.token_file = frazil.state_dir / "api-token"
+        command = frazil.command(*arguments, "--listen", f"{host}:0")
         log = frazil.directory / f"api-{uuid.uuid4().hex[:8]}.log"
         process = Process(command, log, frazil.env, cwd=frazil.directory)
         super().__init__(process, announced_port(process))
 
+    def token(self) -> str | None:
+        return self._token or (self.token_file.read_text().strip() if self.token_file.is_file() else None)
+
     def samples(self) -> list[Any]:
-        families = text_string_to_metric_families(self.ask("GET", "/metrics").body.decode())
+        families = text_string_to_metric_families(self.ask_without_token("GET", "/metrics").body.decode())
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name: str, **labels: str) -> float | None:

@@ -92,8 +92,12 @@ class Frazil:
         return self._started[-1]
 
     def tables(self) -> dict[str, dict[str, Any]]:
-        """The entries of `status --json`, by table name."""
-        return {table["name"]: table for table in json.loads(self.call("status", "--json").stdout)["tables"]}
+        """The entries of `status --json`, by table name. The command may fail only because a table has stopped."""
+        done = self.call("status", "--json", status=None)
+        printed = json.loads(done.stdout or "{}")
+        states = [entry["state"] for part in ("tables", "not_created") for entry in printed.get(part, [])]
+        assert done.returncode == 0 or (done.returncode == 1 and "stopped" in states), done.stdout + done.stderr
+        return {table["name"]: table for table in printed["tables"]}
 
     def location(self, table: str) -> str:
         """The table's current metadata file, which is what the readers take."""

@@ -124,7 +124,7 @@ def test_a_change_removes_both_copies_of_a_key(sink, frazil):
     twice = pa.table({"id": [1, 1, 2, 2, 3], "do": ["I"] * 5})
     sink.create(id=pa.int64(), do=pa.string()).append(twice)
     dump = plain_dump(frazil, [{"id": 1, "do": "U"}, {"id": 2, "do": "D"}])
-    sink.run(UPSERTS | {"iceberg.tables.cdc-field": "do"}, dump=dump)
+    sink.run(UPSERTS | {"iceberg.tables.cdc-field": "do", "frazil.defaults.adopt": "true"}, dump=dump)
     assert sink.rows() == [{"id": 1, "do": "U"}, {"id": 3, "do": "I"}]
 
 
@@ -157,7 +157,8 @@ def test_routing_by_patterns_with_a_tables_own_settings(sink):
 def test_a_record_that_the_sink_would_route_elsewhere_stops_the_table(sink):
     renamed = "shop.public.renamed"
     done = sink.run(transforms(debezium={}) | BY_TARGET | {"topics": renamed}, status=2, dump=sink.dump_of(renamed))
-    assert '_cdc.target is "public.orders"' in done.stderr
+    assert all(words in done.stderr for words in ("_cdc.target", "offset 0", '"public.renamed"'))
+    assert '"public.orders"' not in done.stderr
     assert sink.catalog().list_namespaces() == []
 
 

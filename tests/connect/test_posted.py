@@ -89,7 +89,7 @@ def test_a_sql_catalogs_table_must_lie_in_an_allowed_directory(operator):
     table = operator.table_outside()
     worker = operator.post({})
     assert f"has not allowed connectors to use {operator.closed}" in operator.failure(worker)
-    assert worker.process.stop() == 0
+    assert worker.process.stop() == 1
     assert table.refresh().current_snapshot() is None
 
     operator.post({}, allow_files=[operator.closed]).wait_for_offsets(operator.topic, {0: 1})
@@ -118,7 +118,7 @@ def test_the_workers_aws_keys_must_be_allowed(operator, frazil, store):
     keys = {"iceberg.catalog.warehouse": "s3://lake", "iceberg.catalog.s3.endpoint": store.url}
     worker = operator.post(keys)
     assert "AWS_* in `api.allow_env`" in operator.failure(worker)
-    assert worker.process.stop() == 0
+    assert worker.process.stop() == 1
     assert not store.requests()
 
     operator.post(keys, allow_env=["AWS_*"]).process.wait_until(store.requests, "a request to the store")

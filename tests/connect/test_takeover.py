@@ -5,11 +5,13 @@ import sqlite3
 import uuid
 
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, TopicPartition
+from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
 from bed.encoding import Encoder
-from bed.orders import START_MS, Orders
+from bed.orders import COLUMNS, START_MS, Orders
+from bed.process import wait_until
 from bed.sink import SinkWorker, connector, transforms, write_connector
 from streams import corpus
 
@@ -178,10 +180,72 @@ def test_a_sink_that_ran_again_moves_the_start(migration, java):
     move.wait_for_sink()
     move.stop_sink()
 
-    assert "added twice" in move.run_frazil("--set", "takeover.group=connect-misspelt", status=1).stderr
+    misspelt = "--set=takeover.group=connect-misspelt"
+    assert "adopt = true" in move.run_frazil(misspelt, status=2).stderr
+    assert "added twice" in move.run_frazil(misspelt, "--set=defaults.adopt=true", status=1).stderr
     move.change(20)
     move.run_frazil()
     assert move.places(java) == move.records()
+
+
+def assert_it_stops_until_the_user_accepts(move, java):
+    move.change(20)
+    before = move.location()
+    assert "takeover.accept_unchecked = true" in move.run_frazil(status=1).stderr
+    assert "takeover.accept_unchecked = true" in move.check(status=1)
+    assert move.location() == before
+
+    write_connector(move.file, move.keys | {"frazil.takeover.accept_unchecked": "true"})
+    move.run_frazil()
+    assert move.places(java) == move.records()
+
+    write_connector(move.file, move.keys)
+    move.change(2)
+    move.run_frazil()
+    assert move.places(java) == move.records()
+
+
+def test_lost_control_events_stop_the_takeover(migration, java, kafka):
+    move = migration(transforms(metadata={}))
+    move.stop_sink()
+    kafka.send(move.control, [(None, b"an event that nobody has read")])
+    kafka.delete_records(move.control, 0, before=kafka.end_offsets(move.control)[0])
+    assert_it_stops_until_the_user_accepts(move, java)
+
+
+def test_a_group_whose_members_are_not_listed_stops_the_takeover(migration, java, kafka):
+    move = migration(transforms(metadata={}))
+    move.stop_sink()
+    # Kafka's older call lists no members for a group of the newer protocol.
+    settings = {"group.id": move.group, "group.protocol": "consumer", "enable.auto.commit": False}
+    with contextlib.closing(Consumer({"bootstrap.servers": kafka.brokers, **settings})) as member:
+        member.subscribe([move.topic])
+        wait_until(lambda: (member.poll(0.1), member.assignment())[1], "the member to join")
+        assert_it_stops_until_the_user_accepts(move, java)
+
+
+@pytest.mark.parametrize("has", ["nothing", "offsets", "snapshots"])
+def test_a_takeover_needs_the_sinks_offsets_and_its_snapshots(kafka, frazil, has):
+    name, lake = f"t{uuid.uuid4().hex[:8]}", frazil.directory / "lake"
+    topic, control = kafka.create_topic(f"{name}.public.orders"), kafka.create_topic(f"control-{name}")
+    group, orders = f"connect-{name}", Orders()
+    kafka.send(topic, Encoder().records(orders.snapshot(10)))
+    keys = connector(name, lake, topic, {"iceberg.control.topic": control} | transforms(debezium={}))
+    if has == "offsets":
+        offsets = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, 0, 6)])
+        kafka.admin.alter_consumer_group_offsets([offsets])[group].result()
+    catalog = SqlCatalog("iceberg", uri=f"sqlite:///{lake}/catalog.db", warehouse=lake.as_uri())
+    catalog.create_namespace("lake")
+    theirs = catalog.create_table("lake.orders", COLUMNS)
+    mark = {f"kafka.connect.offsets.{control}.{group}": "{}"}
+    theirs.append(orders.table(), snapshot_properties=mark if has == "snapshots" else {})
+
+    file = write_connector(frazil.directory / "connector.json", keys)
+    done = frazil.run(file, "--brokers", kafka.brokers, "--until-idle", status=None)
+    assert catalog.load_table("lake.orders").metadata_location == theirs.metadata_location
+    status, cause = (1, "added twice") if has == "snapshots" else (2, "adopt = true")
+    assert done.returncode == status, done.stderr
+    assert cause in done.stderr
 
 
 def test_a_table_that_is_missing_starts_at_the_earliest_offset(kafka, frazil, java):

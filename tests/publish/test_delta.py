@@ -147,7 +147,7 @@ def test_a_failure_shows_as_lag_and_catches_up(shop, orders):
     shop.sync()
     obstacle = orders.root() / "_delta_vectors"
     obstacle.write_text("not a directory")
-    assert "publishing as Delta Lake" in shop.sync()
+    assert "publishing as Delta Lake" in shop.sync(status=1)
     shop.assert_exact()
     assert orders.status()["publish_lag"]["delta"]["snapshots"] >= 1
     obstacle.unlink()
@@ -160,7 +160,7 @@ def test_another_writer_stops_publishing_and_nothing_else(sink, source, items):
     items.set(publish=["delta"], deletes="rewrite")
     sink.feed(source.insert(id=1, v="a"))
     deltalake.write_deltalake(items.uri("delta"), sink.arrow(), mode="append")
-    assert "another writer made version 1" in sink.feed(source.insert(id=2, v="b"))
+    assert "another writer made version 1" in sink.feed(source.insert(id=2, v="b"), status=1)
     assert sink.column("v") == {1: "a", 2: "b"}
     assert list(items.delta_log()) == [0, 1]
     assert "another writer" in items.status()["publish_lag"]["delta"]["error"]

@@ -135,7 +135,7 @@ def test_another_writer_stops_publishing_and_nothing_else(shop, orders):
     shop.sync()
     before = orders.instants()
     (orders.root() / "hudi/.hoodie/29990101000000000.commit.requested").touch()
-    assert "another writer made instant 29990101000000000" in shop.sync()
+    assert "another writer made instant 29990101000000000" in shop.sync(status=1)
     shop.assert_exact()
     assert orders.instants() == before
     assert "another writer" in orders.status()["publish_lag"]["hudi"]["error"]

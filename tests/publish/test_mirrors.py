@@ -48,7 +48,7 @@ def test_glue_lists_all_three_formats(shop, orders, glue):
 def test_another_table_of_that_name_is_left_alone(shop, second):
     second.create_namespace(shop.table.split(".")[0])
     theirs = second.create_table(shop.table, COLUMNS).metadata_location
-    assert "is another table" in shop.sync()
+    assert "is another table" in shop.sync(status=1)
     assert second.load_table(shop.table).metadata_location == theirs
     shop.assert_exact()
 

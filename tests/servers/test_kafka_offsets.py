@@ -26,9 +26,14 @@ def ids(frazil, feed):
 
 
 def commit_for_group(kafka, feed, offset):
+    """A run that ends while it joins the group stays a member until its session is over."""
     wanted = ConsumerGroupTopicPartitions(feed.group, [TopicPartition(feed.topic, 0, offset)])
-    [committed] = kafka.admin.alter_consumer_group_offsets([wanted])[feed.group].result().topic_partitions
-    assert committed.error is None
+
+    def is_taken():
+        [committed] = kafka.admin.alter_consumer_group_offsets([wanted])[feed.group].result().topic_partitions
+        return committed.error is None
+
+    wait_until(is_taken, "the group to take the offset")
 
 
 def test_the_groups_offsets_follow_the_table(kafka, feed, frazil):
@@ -92,7 +97,7 @@ def test_until_idle_leaves_an_open_transaction_for_the_next_run(kafka, single, f
     producer.init_transactions()
     producer.begin_transaction()
     single.send(single.orders.snapshot(5), producer=producer)
-    frazil.run("--until-idle")
+    assert "open transaction" in frazil.run("--until-idle", status=1).stderr
     assert ids(frazil, single) == [1, 2, 3, 4, 5]
 
     producer.commit_transaction()

@@ -22,6 +22,7 @@ from bed.services.shop import current_format, versions_in
 
 def create(shop, schema=COLUMNS, **properties):
     shop.catalog.create_namespace(f"{shop.name}_public")
+    shop.frazil.configure(tables={shop.table: {"adopt": True}})
     return shop.catalog.create_table(shop.table, schema, properties=properties)
 
 

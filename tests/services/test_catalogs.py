@@ -81,6 +81,19 @@ def test_sql_catalog_on_postgres(shop, on_postgres):
     assert shop.frazil.location(shop.table) == shop.load().metadata_location
 
 
+def test_a_copy_of_a_postgres_catalog_does_not_own_the_tables(shop, on_postgres, postgres):
+    shop.sync()
+    copy = f"{shop.name}_copy"
+    with postgres.connect("postgres") as connection:
+        connection.execute(f"CREATE DATABASE {copy} TEMPLATE {shop.name}")
+    shop.sync()
+    flags = [f"--set=catalog.uri={postgres.uri(copy)}", "--set=maintenance.orphan_grace=0s"]
+    assert "belongs to" in shop.frazil.call("maintain", *flags, status=1).stderr
+    shop.sync()
+    shop.catalog = on_postgres()
+    shop.assert_exact()
+
+
 def test_two_processes_race_on_an_empty_postgres_catalog(shop, on_postgres):
     shop.change()
     shop.change()

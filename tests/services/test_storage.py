@@ -7,7 +7,7 @@ import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
 from bed.services.azurite import ACCOUNT
-from bed.services.faults import first_attempts
+from bed.services.faults import always, first_attempts
 from bed.services.s3 import BUCKET, GoogleDialect, TemporaryKeys, s3_error
 from bed.services.sigv4 import REGION
 from bed.services.web import HANG_UP, answer, forward
@@ -99,6 +99,17 @@ def test_s3_requests_are_retried(shop, s3, serve, fault, lands):
     shop.sync(2)
     shop.assert_exact()
     assert {"GET", "PUT"} <= {request.method for request in gate.requests(fault.status)}
+
+
+def test_a_delete_that_the_store_refuses_fails_the_maintenance(shop, s3, serve):
+    gate = serve(forward(s3.url))
+    store_in_s3(shop, s3, s3.properties() | s3.address(gate.url))
+    shop.sync(3)
+    gate.layers.append(always(lambda sent: sent.method == "DELETE" or "delete" in sent.query, s3_error(403, "Denied")))
+    done = shop.frazil.call("maintain", "--set=history.min_age=0s", "--set=history.max_snapshots=1", status=1)
+    assert gate.requests(403)
+    assert "delet" in done.stderr
+    shop.assert_exact()
 
 
 def test_azure_with_an_account_key(shop, azurite):

@@ -161,6 +161,6 @@ def test_control_characters_never_reach_the_terminal(sink):
         Record(f"t{nasty}", None, nasty.encode()),
     ]
     log = sink.feed(records, status=1)
-    for output in (log, sink.frazil.call("scan", ITEMS).stdout, sink.frazil.call("status").stdout):
+    for output in (log, sink.frazil.call("scan", ITEMS).stdout, sink.frazil.call("status", status=1).stdout):
         assert not CONTROL.search(output), repr(output)
     assert sink.column("v") == {1: nasty}

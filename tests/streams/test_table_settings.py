@@ -128,8 +128,8 @@ def test_append_mode_keeps_the_history_once(sink):
 
 
 def test_a_tables_own_settings_override_the_defaults(sink):
-    sink.configure(defaults={"exclude": ["v"], "deletes": "vector", "properties": {"owner": "data team"}})
-    sink.set(exclude=[], deletes="rewrite")
+    sink.configure(defaults={"include": ["id"], "deletes": "vector", "properties": {"owner": "data team"}})
+    sink.set(include=["id", "v"], deletes="rewrite")
     sink.feed(Table().insert(id=1, v="a"), Table(name="other").insert(id=1, v="a"))
     assert (sink.rows(), sink.rows("shop_public.other")) == ([{"id": 1, "v": "a"}], [{"id": 1}])
     assert {name: table["deletes"] for name, table in sink.frazil.tables().items()} == {

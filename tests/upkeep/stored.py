@@ -22,6 +22,8 @@ DAY = 24 * HOUR
 DATA, POSITION_DELETES, EQUALITY_DELETES = range(3)
 DELETED = 2
 COMPACT = "--set=maintenance.compact=true"
+# Removes the orphans of any age.
+SWEEP = ("--set=maintenance.orphan_grace=0s", "--set=maintenance.compact=false")
 
 
 def local(location):
@@ -37,10 +39,10 @@ def cut(snapshot):
     return json.loads(snapshot["summary"]["frazil.state"])["offsets"]
 
 
-def backdate(paths, seconds):
-    then = time.time() - seconds
-    for path in paths:
-        os.utime(path, (then, then))
+def plant(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("named by no table")
+    return path
 
 
 def suspend_without_locks(process, catalog):
@@ -119,8 +121,16 @@ class Stored:
             locations += [file["file_path"] for file in self.files(snapshot=snapshot)]
         return set(map(local, locations))
 
+    def owner_file(self):
+        return self.root() / f"metadata/frazil-{self.metadata()['table-uuid']}.owner"
+
     def on_disk(self):
-        return {path for path in self.root().rglob("*") if path.is_file()}
+        """Every file under the table's location but the owner file."""
+        return {path for path in self.root().rglob("*") if path.is_file()} - {self.owner_file()}
+
+    def new_data_file(self):
+        """A path of the kind that Frazil gives its data files."""
+        return self.root() / f"data/{uuid.uuid4()}.parquet"
 
     def assert_one_vector_a_file(self):
         for snapshot in self.snapshots():
@@ -174,7 +184,7 @@ class Stored:
         """Makes the snapshots, oldest first, look as if they were committed so long ago."""
         times = {id: int((time.time() - age) * 1000) for id, age in zip(self.ids(), seconds, strict=True)}
         with self.editing() as metadata:
-            for entry in metadata["snapshots"] + metadata["snapshot-log"]:
+            for entry in metadata["snapshots"] + metadata.get("snapshot-log", []):
                 entry["timestamp-ms"] = times[entry["snapshot-id"]]
 
     @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import pytest
 
 from upkeep.load import assert_snapshots_equal_their_cuts, under_load
-from upkeep.stored import COMPACT, DATA, DAY, backdate
+from upkeep.stored import COMPACT, DATA, plant
 
 SHORT_MEMORY = {"history": {"min_age": "2s", "max_snapshots": 5}, "changelog": {"retention": "1s"}}
 
@@ -18,9 +18,7 @@ def test_a_busy_sink_maintains_its_table_even_with_one_turn_to_share(shop, order
     with under_load(shop, kafka) as load:
         changelog, first = orders.changelog(), orders.ids()[0]
         logged = changelog.paths(DATA)
-        orphan = orders.root() / "data/lost.parquet"
-        orphan.touch()
-        backdate([orphan], DAY)
+        orphan = plant(orders.new_data_file())
         load.worker.wait_until(lambda: compactions(orders), "a compaction")
         load.worker.wait_until(lambda: first not in orders.ids(), "expiry")
         load.worker.wait_until(lambda: not any(path.exists() for path in logged), "trimming")

@@ -1,18 +1,12 @@
 """Files that nothing names are removed after a grace period, and no others ever."""
 
 import time
+import uuid
 
 import pytest
 
 from bed.orders import COLUMNS
-from upkeep.stored import COMPACT, DAY, Stored, backdate, local
-
-
-def plant(path, age):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("left by a crash")
-    backdate([path], age)
-    return path
+from upkeep.stored import COMPACT, DAY, SWEEP, Stored, local, plant
 
 
 @pytest.mark.parametrize("deletes", ["position", "vector"])
@@ -21,19 +15,20 @@ def test_only_old_files_that_nothing_names_are_removed(shop, orders, deletes):
     shop.sync(3)
     root, changelog = orders.root(), orders.changelog()
     named = orders.named() | changelog.named()
-    backdate(named, 30 * DAY)
-    places = [root / "data/lost.parquet", root / "metadata/lost.avro", changelog.root() / "data/lost.parquet"]
-    old = {plant(path, 3.1 * DAY) for path in places}
-    young = plant(root / "data/young.parquet", 2.9 * DAY)
-    neighbours = [plant(path, 30 * DAY) for path in (root.parent / "notes", root.parent / f"{root.name}_2/data/a")]
+    places = [orders.new_data_file(), root / f"metadata/{uuid.uuid4()}-m0.avro", changelog.new_data_file()]
+    old = {plant(path) for path in places}
+    neighbours = [plant(root.parent / name) for name in ("notes", f"{root.name}_2/data/{uuid.uuid4()}.parquet")]
 
-    orders.maintain("--dry-run")
-    orders.maintain("--set=maintenance.orphans=false")
-    assert all(path.exists() for path in old)
     orders.maintain()
+    orders.maintain(*SWEEP, "--dry-run")
+    orders.maintain(*SWEEP, "--set=maintenance.orphans=false")
+    assert all(path.exists() for path in old)
+    time.sleep(3)
+    young = plant(orders.new_data_file())
+    orders.maintain("--set=maintenance.orphan_grace=3s")
     assert not any(path.exists() for path in old)
     assert all(path.exists() for path in (*named, young, *neighbours))
-    orders.maintain("--set=maintenance.orphan_grace=1d")
+    orders.maintain(*SWEEP)
     assert not young.exists()
 
 
@@ -45,9 +40,8 @@ def test_paths_are_compared_whatever_the_spelling_of_their_scheme(sink, source, 
         items.write([{"id": id, "v": "a"}])
     assert len({file["file_path"].partition(str(root))[0] for file in items.files()}) == 3
     named = items.named()
-    backdate(named, 30 * DAY)
-    orphan = plant(root / "data/lost.parquet", 30 * DAY)
-    items.maintain("--set=maintenance.compact=false")
+    orphan = plant(items.new_data_file())
+    items.maintain(*SWEEP)
     assert not orphan.exists()
     assert named <= items.on_disk()
 
@@ -58,20 +52,20 @@ def test_files_with_escapes_in_their_names_are_not_orphans(sink, source, items):
     sink.feed([source.insert(id=id, v=v) for id, v in values.items()])
     items.write([{"id": id + 10, "v": v} for id, v in values.items()])
     named = items.named()
-    backdate(named, 30 * DAY)
-    items.maintain()
+    items.maintain(*SWEEP)
     assert named <= items.on_disk()
 
 
 def test_statistics_files_are_not_orphans(sink, source, items):
     sink.feed(source.insert(id=1))
-    files = {kind: plant(items.root() / f"metadata/{kind}", 30 * DAY) for kind in ("table", "partitions")}
+    # Their names alone would not protect these.
+    files = {kind: plant(items.new_data_file()) for kind in ("table", "partitions")}
     with items.editing() as metadata:
         common = {"snapshot-id": metadata["current-snapshot-id"], "file-size-in-bytes": 15}
         footer = {"file-footer-size-in-bytes": 15, "blob-metadata": []}
         metadata["statistics"] = [{"statistics-path": files["table"].as_uri(), **common, **footer}]
         metadata["partition-statistics"] = [{"statistics-path": files["partitions"].as_uri(), **common}]
-    items.maintain()
+    items.maintain(*SWEEP)
     assert all(path.exists() for path in files.values())
 
 
@@ -80,17 +74,16 @@ def test_a_table_that_lives_below_another_keeps_its_files(shop, orders):
     name, location = f"{shop.name}_public.nested", (orders.root() / "nested").as_uri()
     shop.catalog.create_table(name, COLUMNS, location).append(shop.orders.table())
     named = Stored(shop.frazil, name).named()
-    backdate(named, 30 * DAY)
-    orders.maintain()
+    orders.maintain(*SWEEP)
     assert named <= orders.on_disk()
 
 
 def test_nothing_is_removed_when_a_manifest_cannot_be_read(shop, orders):
     shop.sync(2)
     local(orders.manifests()[0]).write_text("damaged")
+    plant(orders.new_data_file())
     before = orders.on_disk()
-    backdate(before, 30 * DAY)
-    shop.frazil.call("maintain", shop.table, status=1)
+    shop.frazil.call("maintain", shop.table, *SWEEP, status=1)
     assert orders.on_disk() == before
 
 
@@ -100,7 +93,9 @@ def test_expiry_and_orphan_removal_are_opt_in_on_a_table_that_another_created(sh
     shop.sync(2)
     ids = orders.ids()
     orders.set_ages(*[30 * DAY] * len(ids))
-    orphan = plant(orders.root() / "data/lost.parquet", 30 * DAY)
+    orphan = plant(orders.new_data_file())
+    shop.frazil.configure(maintenance={"orphan_grace": "1s"})
+    time.sleep(1)
 
     shop.frazil.call("maintain")
     assert (orders.ids(), orphan.exists()) == (ids, True)
@@ -120,9 +115,9 @@ def test_a_writer_that_stalls_past_the_grace_period_commits_no_removed_file(sink
         items.maintain()
         assert in_flight <= items.on_disk()
         time.sleep(4.1)
-        items.maintain(grace)
-        assert not in_flight & items.on_disk()
         # The writer may have sent its commit already. This one makes it lose, and try again.
         sink.feed(source.insert(id=100))
+        items.maintain(grace)
+        assert not in_flight & items.on_disk()
     assert items.named() <= items.on_disk()
     assert list(sink.column("v")) == [97, 98, 99, 100]

@@ -15,7 +15,7 @@ from streams.debezium import Table
 from streams.model import Database, Topic, canonical
 from streams.sink import ITEMS
 from streams.test_property import seeds, work
-from upkeep.stored import COMPACT, DAY, backdate, cut
+from upkeep.stored import COMPACT, SWEEP, cut
 
 RUNS = 10
 SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 40))]
@@ -30,16 +30,15 @@ def draw_settings(rng):
 
 
 def take_step(rng, sink, items):
-    step = rng.choice(["maintain", "compact", "age files", "tag", "roll back", "drop caches"])
+    step = rng.choice(["maintain", "compact", "remove orphans", "tag", "roll back", "drop caches"])
     match step:
         case "maintain":
             sink.configure(**draw_settings(rng)).call("maintain")
         case "compact":
             items.maintain(COMPACT)
-        case "age files":
-            # From here on only being named protects a file from orphan removal.
-            backdate(items.on_disk() | items.changelog().on_disk(), 30 * DAY)
-            items.maintain("--set=maintenance.orphans=true")
+        case "remove orphans":
+            # Only being named protects a file from this.
+            items.maintain(*SWEEP, "--set=maintenance.orphans=true")
         case "tag":
             items.set_ref(rng.choice(["audit", "release"]), "tag", rng.choice(items.ids()))
         case "roll back":

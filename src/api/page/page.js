@@ -169,7 +169,9 @@ function draw() {
 
 async function refresh() {
   try {
-    const response = await fetch("status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    // The page's own address may hold a user and a password, which fetch refuses.
+    const url = new URL("status", location.origin + location.pathname);
+    const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
     if (!response.ok) throw new Error(`status ${response.status}`);
     latest = await response.json();
     document.body.classList.remove("stale");

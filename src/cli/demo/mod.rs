@@ -21,7 +21,7 @@ use crate::config::{CatalogKind, Config, TableName};
 use crate::error::{Error, Result};
 use crate::source::{Context, KafkaClient};
 use crate::table::catalog::{self, Access, Catalog};
-use crate::table::{LiveRows, Table, Usage};
+use crate::table::{LiveRows, Table};
 
 const NAMESPACE: &str = "frazil_demo";
 const ROUNDS: u32 = 6;
@@ -32,7 +32,7 @@ fn broken(error: rdkafka::error::KafkaError) -> Error {
 
 async fn load(config: &Config, catalog: &Arc<dyn Catalog>, table: &str) -> Result<Option<Table>> {
     let name = TableName::new(NAMESPACE, table);
-    Table::load(catalog, &name, &Usage::of(&config.settings_of(&name))).await
+    Table::load(catalog, &name, &config.settings_of(&name)).await
 }
 
 async fn rows_by_id(table: &Table) -> Result<Vec<(i64, Value)>> {
@@ -65,13 +65,11 @@ async fn remove_earlier_tables(config: &Config, catalog: &Arc<dyn Catalog>) -> R
                 main.name
             )));
         }
-        for table in crate::changelog::load(&main).await?.into_iter().chain([main]) {
+        for mut table in crate::changelog::load(&main).await?.into_iter().chain([main]) {
+            // In a copy of a warehouse, the files are the original's.
+            let files = if table.check_owner().await.is_ok() { table.named_files().await? } else { Vec::new() };
             catalog.drop_table(&table.name).await?;
-            table
-                .discard(
-                    table.store().list(table.metadata().location()).await?.into_iter().map(|file| file.uri).collect(),
-                )
-                .await;
+            table.delete_files(files).await?;
         }
     }
     Ok(())

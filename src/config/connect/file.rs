@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::Properties;
-use crate::config::document::decode_text;
+use crate::config::text::{parse_properties, read_text};
 use crate::error::{Error, Result};
 
 fn has_extension(path: &Path, wanted: &str) -> bool {
@@ -16,25 +16,11 @@ pub fn is_connector_file(path: &Path) -> bool {
     has_extension(path, "json") || has_extension(path, "properties")
 }
 
-/// Reads the body of Connect's REST call, a bare JSON object, or Java's properties.
+/// Reads Java's properties or, from a file that ends in .json, the body of Connect's REST call or a bare object.
 pub fn read_properties(path: &Path) -> Result<Properties> {
-    let bytes =
-        std::fs::read(path).map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
-    let parsed = match decode_text(&bytes) {
-        Some(text) if has_extension(path, "json") || text.trim_start().starts_with('{') => parse_json(&text),
-        _ => parse_properties(&bytes),
-    };
+    let text = read_text(path).map_err(Error::usage)?;
+    let parsed = if has_extension(path, "json") { parse_json(&text) } else { parse_properties(&text) };
     parsed.map_err(|problem| Error::usage(problem).at(path.display()))
-}
-
-pub(super) fn parse_properties(bytes: &[u8]) -> Result<Properties, String> {
-    // The parser reads Latin-1, as Java does, unless a byte order mark says otherwise.
-    let marked = decode_text(bytes).map(|text| format!("\u{feff}{text}").into_bytes());
-    match java_properties::read(marked.as_deref().unwrap_or(bytes)) {
-        Ok(properties) => Ok(properties.into_iter().collect()),
-        // The parser's own message may quote a part of a password.
-        Err(error) => Err(format!("line {} is not a valid property", error.line_number().unwrap_or(0))),
-    }
 }
 
 pub(super) fn parse_json(text: &str) -> Result<Properties, String> {

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use toml::Value;
 
-use super::providers::{Access, Providers, has_reference};
+use super::providers::{Access, Providers};
 use super::{Problem, Properties, known_keys};
 use crate::config::section::{choose, split_list};
-use crate::config::{Document, nearest};
+use crate::config::{Document, has_reference, nearest};
 
 pub struct Keys<'a> {
     left: Properties,

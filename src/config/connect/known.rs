@@ -1,6 +1,6 @@
 //! The keys that have fixed names, as Kafka Connect's API describes them.
 
-use crate::config::document::secrets_in;
+use crate::config::secrets::secrets_in;
 
 pub const CLASSES: &[&str] =
     &["org.apache.iceberg.connect.IcebergSinkConnector", "io.tabular.iceberg.connect.IcebergSinkConnector"];

@@ -20,8 +20,8 @@ use toml::{Table, Value};
 pub use self::file::{is_connector_file, read_properties};
 use self::keys::Keys;
 pub use self::known::{CLASSES, is_secret, known_keys};
+pub use self::providers::Access;
 use self::providers::Providers;
-pub use self::providers::{Access, has_reference, look_up};
 pub use self::worker::worker_document;
 use super::document::merge;
 use super::{Config, Document};
@@ -68,11 +68,10 @@ pub fn load(
 ) -> Result<(Config, Vec<String>), Vec<Problem>> {
     let general = |message: String| vec![Problem { key: "connector.class".into(), message }];
     let mut base = base.clone();
-    base.resolve(&look_up).map_err(|error| general(error.to_string()))?;
+    base.resolve().map_err(|error| general(error.to_string()))?;
     let Translation { mut document, notes, provided, .. } = translate(connector, worker, &base, Some(access))?;
-    // Only to find the secrets: text that a provider gave must not be taken for another reference.
-    let unchanged = |provider: &str, argument: &str| Ok(format!("${{{provider}:{argument}}}"));
-    document.resolve(&unchanged).map_err(|error| general(error.to_string()))?;
+    // It is not resolved, since text that a provider gave must not be taken for another reference.
+    document.find_secrets();
     // Whoever posted the connector can put a provider's secret under any key.
     let posted = provided.iter().filter(|_| matches!(access, Access::Only { .. }));
     document.secrets().iter().chain(posted).for_each(|secret| crate::observe::keep_secret(secret));
@@ -129,11 +128,12 @@ pub fn translate(
         withhold_credentials(&mut document.root, &own.document.root);
     }
     merge(&mut document.root, own.document.root);
+    document.is_from_file = true;
     Ok(Translation { document, notes: own.notes, worker_notes: workers.notes, provided })
 }
 
 fn hidden(message: String, provided: &[String]) -> String {
-    provided.iter().filter(|value| value.len() > 3).fold(message, |message, value| message.replace(value, "[hidden]"))
+    provided.iter().fold(message, |message, value| crate::observe::hide(message, value))
 }
 
 /// The operator's credentials are for the operator's services, not for an address that a connector names.

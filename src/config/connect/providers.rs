@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use super::Properties;
-use super::file::parse_properties;
+use crate::config::text::{expand, look_up};
 
 /// The keys that declare providers start with this.
 pub const KEYS: &str = "config.providers";
@@ -64,28 +64,6 @@ fn resolved(path: &Path) -> Option<PathBuf> {
     existing.canonicalize().ok().filter(|_| is_plain).map(|root| root.join(rest))
 }
 
-/// The value of one of Frazil's own references, `${PROVIDER:ARGUMENT}`.
-pub fn look_up(provider: &str, argument: &str) -> Result<String, String> {
-    let unreadable = |path: &str, error: std::io::Error| format!("cannot read {path}: {error}");
-    match provider {
-        "env" => std::env::var(argument).map_err(|_| format!("the environment variable {argument} is not set")),
-        "properties" => {
-            let (path, key) = argument.split_once(':').ok_or("write it as ${properties:PATH:KEY}")?;
-            let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
-            let mut properties = parse_properties(&bytes).map_err(|problem| format!("{path}: {problem}"))?;
-            properties.remove(key).ok_or_else(|| format!("{path} has no key {key}"))
-        }
-        _ => {
-            let text = std::fs::read_to_string(argument).map_err(|error| unreadable(argument, error))?;
-            Ok(text.trim_end_matches(['\r', '\n']).to_owned())
-        }
-    }
-}
-
-pub fn has_reference(text: &str) -> bool {
-    ["${env:", "${file:", "${properties:"].iter().any(|opening| text.contains(opening))
-}
-
 pub struct Providers {
     /// From each provider's name to its class, without the package.
     classes: BTreeMap<String, String>,
@@ -128,31 +106,21 @@ impl Providers {
 
     /// Without `access`, the references are only spelt as Frazil's own.
     pub fn fill(&self, text: &str, access: Option<&Access>) -> Result<String, String> {
-        let (mut filled, mut rest) = (String::new(), text);
-        while let Some((before, after)) = rest.split_once("${") {
-            filled.push_str(before);
-            let reference = after.split_once('}').and_then(|(inside, tail)| Some((inside.split_once(':')?, tail)));
-            let Some(((name, path_and_key), tail)) = reference else {
-                filled.push_str("${");
-                rest = after;
-                continue;
-            };
+        expand(text, |name, path_and_key| {
             let (provider, argument) = self.native(name, path_and_key)?;
-            filled.push_str(&match access {
-                Some(access) => self.ask(provider, &argument, access)?,
-                None => format!("${{{provider}:{argument}}}"),
-            });
-            rest = tail;
-        }
-        Ok(filled + rest)
+            match access {
+                Some(access) => self.ask(provider, &argument, access),
+                None => Ok(Some(format!("${{{provider}:{argument}}}"))),
+            }
+        })
     }
 
-    fn ask(&self, provider: &str, argument: &str, access: &Access) -> Result<String, String> {
+    fn ask(&self, provider: &str, argument: &str, access: &Access) -> Result<Option<String>, String> {
         match (provider, argument.split_once(':')) {
             ("env", _) => access.check_variable(argument)?,
             ("properties", Some((path, _))) => access.check_path(Path::new(path))?,
             _ => access.check_path(Path::new(argument))?,
         }
-        look_up(provider, argument).inspect(|value| self.provided.borrow_mut().push(value.clone()))
+        look_up(provider, argument).inspect(|value| self.provided.borrow_mut().extend(value.clone()))
     }
 }

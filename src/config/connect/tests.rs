@@ -13,7 +13,7 @@ const DEBEZIUM: &str = "transforms=cdc\ntransforms.cdc.type=org.apache.iceberg.c
 const DYNAMIC: &str = "iceberg.tables=\niceberg.tables.dynamic-enabled=true\n";
 
 fn properties(text: &str) -> Properties {
-    file::parse_properties(text.as_bytes()).unwrap()
+    crate::config::text::parse_properties(text).unwrap()
 }
 
 fn connector(more: &[&str]) -> Properties {
@@ -35,7 +35,7 @@ fn a_plain_connector_appends_and_takes_over() {
     let table = config.table_for("shop.public.orders");
     assert_eq!(table, TableName::new("Lake", "Orders"));
     let settings = config.settings_of(&table);
-    assert_eq!((settings.mode, settings.start), (Some(Mode::Append), Start::Connect));
+    assert_eq!((settings.mode, settings.start), (Some(Mode::Append), Some(Start::Connect)));
     assert!(settings.creation.is_forbidden);
     assert_eq!((config.commit_interval.as_secs(), config.catalog.name.as_str()), (300, "iceberg"));
     assert_eq!(config.takeover.unwrap().offsets_group, "connect-orders");
@@ -93,7 +93,7 @@ fn the_connector_outranks_the_operator_who_outranks_the_worker() {
         "bootstrap.servers=worker:9092\nsecurity.protocol=SSL\nconsumer.security.protocol=SASL_SSL\ngroup.id=cluster
          consumer.sasl.jaas.config=a.PlainLoginModule required username='u' password=\"p;\\\\\"é=\";",
     );
-    let base = Document::parse(b"[kafka]\nbrokers = 'operator:9092'\n[commit]\ninterval = '7s'").unwrap();
+    let base = Document::parse("[kafka]\nbrokers = 'operator:9092'\n[commit]\ninterval = '7s'").unwrap();
     let (config, _) = load(&connector(&[]), &worker, &base, &Access::All).unwrap();
     assert_eq!((config.kafka.brokers.as_deref(), config.commit_interval.as_secs()), (Some("operator:9092"), 7));
     assert_eq!(config.kafka.properties["security.protocol"], "SASL_SSL");

@@ -1,6 +1,6 @@
 //! A flush: dead letters, batches and offsets go to the store. During a backlog the next records are decoded meanwhile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +11,7 @@ use crate::coordinator::{Coordinator, Flushed, Spans};
 use crate::error::{Error, Result};
 use crate::materialize::placeholder_warning;
 use crate::observe::{Activity, metrics};
+use crate::pipeline::Storing;
 use crate::pipeline::table::TableTask;
 use crate::source::Letters;
 
@@ -21,6 +22,7 @@ struct Flush {
     spans: Spans,
     topic_ids: BTreeMap<Arc<str>, String>,
     charged: usize,
+    found_exclusions: BTreeSet<String>,
 }
 
 impl Flush {
@@ -65,6 +67,7 @@ impl Flush {
             *placeholders.entry(column.clone()).or_default() += 1;
         }
         let mut flushed = self.coordinator.flush(batches, &mut self.spans, &self.topic_ids).await?;
+        self.coordinator.record_exclusions(std::mem::take(&mut self.found_exclusions)).await?;
         self.coordinator.rest(task.shared.snapshot_bytes());
         drop(writing);
         task.shared.board.working(&task.name, Activity::Ingest);
@@ -116,7 +119,16 @@ impl Ingest<'_> {
             }
             return Ok(true);
         }
+        let storing = Storing {
+            name: &task.name,
+            settings: self.coordinator.settings(),
+            batches: &batches,
+            seen: self.decoders.values().flat_map(|decoder| decoder.source_columns()).cloned().collect(),
+            checked: self.coordinator.checked_exclusions(),
+        };
+        let found_exclusions = shared.exclusions.check(&storing, &shared.view().topics).await?;
         let mut flush = Flush {
+            found_exclusions,
             task: task.clone(),
             coordinator: self.coordinator.clone(),
             spans: self.spans.clone(),

@@ -55,6 +55,8 @@ impl<'a> Ingest<'a> {
         let _loading = task.wait_for_turn(Activity::Ingest, shared.loads.acquire()).await;
         let mut coordinator =
             Coordinator::open(&shared.config, &shared.catalog, &*shared.source, &task.name, &topics).await?;
+        task.is_open.store(true, Relaxed);
+        coordinator.check_log(&*shared.source).await?;
         coordinator.rest(shared.snapshot_bytes());
         let decoders = topics
             .iter()
@@ -289,6 +291,7 @@ impl<'a> Ingest<'a> {
         }
         let cause = match fault {
             Fault::Bad(cause) => cause,
+            Fault::Refused(cause) => return Err(Error::usage(cause)),
             _ => "it is not JSON; if it is Avro, pass --schema-registry URL".to_owned(),
         };
         if shared.dead_letters.is_none() {
@@ -296,7 +299,7 @@ impl<'a> Ingest<'a> {
                 "{cause}. With errors.tolerance = \"all\" such records go to the dead letters, and the table goes on"
             )));
         }
-        self.letters.push(at, record, cause);
+        self.letters.push(at, record, cause, self.coordinator.settings());
         Ok(())
     }
 }

@@ -13,11 +13,11 @@ use tokio::sync::watch;
 use super::model::TOPIC;
 use super::pick;
 use super::world::{Service, World, restamped};
-use crate::change::{Offset, Offsets, TopicPartition};
+use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::clock;
 use crate::config::{Start, TableName};
 use crate::error::{Error, Result};
-use crate::source::{Outbox, Reading, Source, Topic, View};
+use crate::source::{Outbox, Reading, Sampler, Source, Topic, View};
 use crate::table::catalog::{Catalog, Loaded, NewTable, Outcome, metadata_file};
 use crate::table::storage::{Listed, Store, Upload};
 
@@ -133,6 +133,10 @@ impl Link {
 
 #[async_trait]
 impl Catalog for Link {
+    fn identity(&self) -> String {
+        "the simulated catalog".into()
+    }
+
     async fn load(&self, name: &TableName, _: Option<&Loaded>) -> Result<Option<Loaded>> {
         self.travel(Service::Catalog).await?;
         Ok(self.world.with(|shared| shared.tables.get(name).cloned()).map(|loaded| self.through_here(loaded)))
@@ -239,6 +243,13 @@ impl Upload for (Arc<Link>, String, Vec<u8>) {
         self.0.travel_to_write().await?;
         self.0.world.with(|shared| shared.files.insert(self.1.clone(), (self.2.clone().into(), clock::now_ms())));
         Ok(())
+    }
+}
+
+#[async_trait]
+impl Sampler for Link {
+    async fn sample(&self, _: &TopicPartition, _: Offset, _: usize) -> Result<Records> {
+        Err(Error::stop("no simulated table excludes a column, so nothing is sampled"))
     }
 }
 

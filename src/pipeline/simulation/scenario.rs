@@ -40,7 +40,7 @@ fn config(seed: u64, state_dir: &std::path::Path) -> Config {
          maintenance.orphan_grace = '60s'\nhistory = {{ min_age = '8s', max_snapshots = 3{max_age} }}\n\
          defaults = {{ {format}, partition_by = {partition_by}, publish = {publish} }}"
     );
-    let mut config = Config::from_document(Document::parse(text.as_bytes()).unwrap()).unwrap();
+    let mut config = Config::from_document(Document::parse(&text).unwrap()).unwrap();
     // With next to no memory a dozen keys spill, cuts are a few events, and nothing is cached.
     if pick(3) == 0 {
         config.memory_limit = 2048;
@@ -64,6 +64,8 @@ impl Worker {
             board: Board::new(None),
             until_idle: false,
             limit: None,
+            dead_letters: None,
+            awaited: Vec::new(),
             shutdown: shutdown.clone(),
         };
         tokio::spawn(pipeline.run());

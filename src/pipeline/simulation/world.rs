@@ -18,7 +18,7 @@ use crate::error::{Error, Result, excerpt};
 use crate::publish::audit::Audit;
 use crate::table::catalog::{Catalog, Loaded, metadata_file};
 use crate::table::state::ancestry;
-use crate::table::{LiveRows, Table, Usage, schema};
+use crate::table::{LiveRows, Table, schema};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Service {
@@ -117,7 +117,7 @@ impl World {
     /// Through a link that neither fails nor takes time.
     async fn main(self: &Arc<Self>) -> Result<Option<Table>> {
         let catalog: Arc<dyn Catalog> = Link::with_power(self, Power::Flawless);
-        Table::load(&catalog, &main_table(), &Usage::of(&self.config.settings_of(&main_table()))).await
+        Table::load(&catalog, &main_table(), &self.config.settings_of(&main_table())).await
     }
 
     /// Compares a snapshot's rows with the model's, and returns its cut.

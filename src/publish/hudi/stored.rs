@@ -52,7 +52,8 @@ impl Listing {
             if let Some(own) = name.strip_prefix(".frazil/") {
                 listing.plans.extend(own.strip_suffix(".plan").and_then(|number| number.parse::<u64>().ok()));
                 listing.claims.extend(own.strip_suffix(".claim").and_then(BaseFile::parse));
-            } else if name.starts_with(|first: char| first.is_ascii_digit()) {
+            } else if name.starts_with(|first: char| first.is_ascii_digit()) || name.starts_with("timeline/") {
+                // Only another writer, Hudi 1.0 or later, has the second kind.
                 listing.instants.insert(name.to_owned());
             }
             listing.has_properties |= name == "hoodie.properties";

@@ -166,6 +166,10 @@ fn metadata_location(table: &Value) -> Option<&str> {
 
 #[async_trait]
 impl Catalog for GlueCatalog {
+    fn identity(&self) -> String {
+        "AWS Glue".into()
+    }
+
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
         let Some(table) = self.get_table(name).await? else { return Ok(None) };
         let location = metadata_location(&table)

@@ -10,11 +10,16 @@ use super::{Loaded, NewTable, Outcome};
 use crate::clock;
 use crate::config::{TableName, portable};
 use crate::error::{Error, Result};
-use crate::table::storage::Store;
+use crate::table::storage::{Store, is_under};
 
 /// Names become portable, so that none can leave the warehouse.
 pub fn table_location(warehouse: &str, name: &TableName) -> String {
     format!("{warehouse}/{}/{}", portable(&name.namespace), portable(&name.table))
+}
+
+/// The number at the start of a metadata file's name, which each commit raises by one.
+pub fn version_of(uri: &str) -> Option<u64> {
+    uri.rsplit('/').next()?.split('-').next()?.parse().ok()
 }
 
 pub async fn read(store: &Arc<dyn Store>, location: String, known: Option<&Loaded>) -> Result<Loaded> {
@@ -79,12 +84,18 @@ pub async fn stage_next(
         .properties()
         .get("write.metadata.delete-after-commit.enabled")
         .is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    let superseded =
-        built.expired_metadata_logs.into_iter().filter(|_| deletes_old).map(|log| log.metadata_file).collect();
-    let version = base.location.rsplit('/').next().and_then(|name| name.split('-').next()?.parse::<u64>().ok());
-    write(&base.store, built.metadata, version.map_or(0, |version| version.saturating_add(1)), superseded)
-        .await
-        .map(Some)
+    // The first files of a table that was registered from elsewhere may still serve there.
+    let directory = crate::table::metadata_directory(&built.metadata);
+    let expired = built.expired_metadata_logs.into_iter().map(|log| log.metadata_file);
+    let superseded = expired.filter(|uri| deletes_old && is_under(uri, &directory)).collect();
+    write(
+        &base.store,
+        built.metadata,
+        version_of(&base.location).map_or(0, |version| version.saturating_add(1)),
+        superseded,
+    )
+    .await
+    .map(Some)
 }
 
 impl Staged {

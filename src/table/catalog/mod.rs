@@ -75,6 +75,8 @@ impl<T> Outcome<T> {
 
 #[async_trait]
 pub trait Catalog: Send + Sync {
+    /// Tells this catalog from a copy of it. It names no host, since workers may reach one catalog under several.
+    fn identity(&self) -> String;
     /// `known` is returned as it is where the table has not changed since.
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>>;
     /// Creates the namespace too. A conflict means that someone else created the table.
@@ -101,6 +103,11 @@ pub enum Access {
     /// Sets up a SQL catalog that does not exist yet.
     Create,
     Existing,
+}
+
+/// The identity of the SQLite catalog in this file, if there is one.
+pub fn sqlite_identity(file: &std::path::Path) -> Option<String> {
+    Some(format!("the SQLite catalog {}", file.canonicalize().ok()?.display()))
 }
 
 pub async fn connect(config: &Config, access: Access) -> Result<Arc<dyn Catalog>> {

@@ -327,6 +327,10 @@ fn outcome(answer: Result<Answer>, store: impl FnOnce(&TableAnswer) -> Arc<dyn S
 
 #[async_trait]
 impl Catalog for RestCatalog {
+    fn identity(&self) -> String {
+        "a REST catalog".into()
+    }
+
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
         let Some(answer) = self.client.load_table(name).await? else { return Ok(None) };
         let store = self.store_for(name, &answer);

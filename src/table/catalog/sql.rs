@@ -30,6 +30,7 @@ pub struct SqlCatalog {
     pool: Option<AnyPool>,
     /// The older layout has no `iceberg_type`, and no views.
     has_types: bool,
+    identity: String,
     name: String,
     warehouse: String,
     store: Arc<dyn Store>,
@@ -111,12 +112,24 @@ async fn has_column(pool: &AnyPool, column: &str) -> Result<bool> {
     if is_missing { Ok(false) } else { Err(failure(error)) }
 }
 
+async fn identity(pool: &AnyPool, is_sqlite: bool) -> Result<String> {
+    let question =
+        if is_sqlite { "SELECT file FROM pragma_database_list" } else { "SELECT CAST(current_database() AS TEXT)" };
+    let name: String = pool.fetch_one(question).await.and_then(|row| row.try_get(0)).map_err(failure)?;
+    Ok(if is_sqlite {
+        super::sqlite_identity(name.as_ref()).unwrap_or(name)
+    } else {
+        format!("the PostgreSQL database {name}")
+    })
+}
+
 impl SqlCatalog {
     pub async fn connect(config: &Config, access: Access) -> Result<Self> {
         let url = database_url(config, access)?;
         let mut catalog = Self {
             pool: None,
             has_types: true,
+            identity: String::new(),
             name: config.catalog.name.clone(),
             warehouse: directory_uri(
                 config.catalog.warehouse.as_deref().unwrap_or(&config.warehouse.to_string_lossy()),
@@ -143,6 +156,7 @@ impl SqlCatalog {
                 pool.execute(*statement).await.map_err(failure)?;
             }
         }
+        catalog.identity = identity(&pool, url.starts_with("sqlite")).await?;
         catalog.has_types = has_column(&pool, "iceberg_type").await?;
         catalog.pool = Some(pool);
         Ok(catalog)
@@ -197,6 +211,10 @@ impl SqlCatalog {
 
 #[async_trait]
 impl Catalog for SqlCatalog {
+    fn identity(&self) -> String {
+        self.identity.clone()
+    }
+
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
         let rows = self
             .select(

@@ -152,3 +152,8 @@ pub fn canonical_uri(uri: &str) -> String {
     };
     path.split('/').filter(|step| !matches!(*step, "" | ".")).fold(bucket, |whole, step| whole + "/" + step)
 }
+
+pub fn is_under(uri: &str, directory: &str) -> bool {
+    let inside = canonical_uri(uri).strip_prefix(&canonical_uri(directory)).map(String::from);
+    inside.is_some_and(|inside| inside.starts_with('/') && !inside.contains("/../"))
+}

@@ -68,12 +68,12 @@ class Shop:
         source = ["--until-idle"] if self._kafka else ["--from-file", self.dump]
         return self.frazil.run(*source, status=status, timeout=180).stderr
 
-    def sync(self, rounds: int = 1) -> str:
+    def sync(self, rounds: int = 1, status: int = 0) -> str:
         """Changes the source and runs Frazil, `rounds` times over."""
         logs = []
         for _ in range(rounds):
             self.change()
-            logs.append(self.run())
+            logs.append(self.run(status))
         return "".join(logs)
 
     def wait_for(self, worker: Process) -> None:

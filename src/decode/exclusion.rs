@@ -1,0 +1,72 @@
+//! The ways by which an excluded value could reach a table other than in its own column. Each is refused.
+
+use super::avro_schema::Wire;
+use super::cursor::Cursor;
+use super::fault::{Decoded, Fault};
+use super::frame::Body;
+use super::scalar::Scalar;
+use crate::config::Exclusions;
+
+/// A shorter key can equal a value by chance.
+const MIN_TELLING_BYTES: usize = 4;
+
+/// For a table whose rows are found by the fields of the Kafka key.
+pub fn check_key_fields(excluded: &Exclusions, key: &[String]) -> Decoded<()> {
+    match key.iter().find(|name| excluded.contains(name)) {
+        Some(name) => Err(Fault::Refused(format!(
+            "`exclude` names the column {name:?}, which is part of the key; set the table's `key` to other columns"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// A MongoDB document is stored whole, as JSON text. In a JSON record its quotes are escaped.
+pub fn check_document(excluded: &Exclusions, record: &[u8]) -> Decoded<()> {
+    let quote = if record.starts_with(&[0]) { "\"" } else { "\\\"" };
+    let has = |name: &str| memchr::memmem::find(record, format!("{quote}{name}{quote}:").as_bytes()).is_some();
+    match excluded.names().find(|name| ["_id", "document"].contains(name) || has(name)) {
+        Some(name) => Err(Fault::Refused(format!(
+            "`exclude` names {name:?}, but a MongoDB document is stored whole; leave the field out with the connector's \
+             field.exclude.list, or flatten the documents"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// For a Kafka key that is a single value, and is stored. It may be a copy of an excluded column.
+pub fn check_whole_key(excluded: &Exclusions, key: Body<'_>, row: Body<'_>) -> Decoded<()> {
+    let key = match key {
+        Body::Json(text) => Cursor::new(text).scalar().ok(),
+        Body::Avro(wire, mut input) => input.scalar(wire).ok(),
+        Body::Text(text) => Some(Scalar::Text(text.into())),
+    };
+    let Some(key) = key.as_ref().and_then(|key| key.as_text(false)).filter(|key| key.len() >= MIN_TELLING_BYTES) else {
+        return Ok(());
+    };
+    let check = |name: &str, value: Decoded<Scalar<'_>>| match value {
+        Ok(value) if value.as_text(false).is_some_and(|value| value == key) => Err(Fault::Refused(format!(
+            "its Kafka key equals its column {name:?}, which `exclude` names; exclude \"_key\" too, and set the table's \
+             `key` to other columns"
+        ))),
+        _ => Ok(()),
+    };
+    match row {
+        Body::Json(text) => Cursor::new(text).members(|cursor, name| {
+            if excluded.contains(&name) {
+                check(&name, cursor.clone().scalar())?;
+            }
+            cursor.pass()
+        }),
+        Body::Avro(wire, mut input) => {
+            let Wire::Record(fields) = input.resolve(wire)? else { return Ok(()) };
+            for (name, wire) in fields {
+                if excluded.contains(name) {
+                    check(name, { input }.scalar(wire))?;
+                }
+                input.skip(wire)?;
+            }
+            Ok(())
+        }
+        Body::Text(_) => Ok(()),
+    }
+}

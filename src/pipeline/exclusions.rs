@@ -1,0 +1,184 @@
+//! Makes sure, before a table stores rows, that a misspelt name has not let an excluded column through.
+//!
+//! A name may be right although the records in hand lack it: the column may be another table's, or a later one. So
+//! what is missing there is looked for at both ends of the topics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use crate::change::{ChangeBatch, Offset, Origin, TopicPartition};
+use crate::config::{Config, TableName, TableSettings, nearest};
+use crate::decode::{Decoder, Fault, Options};
+use crate::error::{Error, ErrorKind, Result};
+use crate::source::{Registry, Sampler, Topic, Topics};
+use crate::table::catalog::Catalog;
+
+/// At each end of a partition.
+const SAMPLE_RECORDS: usize = 500;
+const SAMPLE_LIFE: Duration = Duration::from_secs(10);
+
+struct Sample {
+    at: Instant,
+    topic: Topic,
+    columns: BTreeSet<String>,
+}
+
+pub struct ExclusionCheck {
+    config: Arc<Config>,
+    sampler: Arc<dyn Sampler>,
+    registry: Option<Registry>,
+    /// Tables that have settings, and that only a topic which does not exist yet could feed.
+    awaited: Vec<TableName>,
+    /// The kind of an error that a new topic or a new record can end.
+    undecided: ErrorKind,
+    samples: Mutex<BTreeMap<Arc<str>, Sample>>,
+}
+
+/// A table that is about to store `batches`.
+pub struct Storing<'a> {
+    pub name: &'a TableName,
+    pub settings: &'a Arc<TableSettings>,
+    pub batches: &'a [ChangeBatch],
+    /// The columns that its records have had.
+    pub seen: BTreeSet<String>,
+    /// The excluded names that were found before.
+    pub checked: BTreeSet<String>,
+}
+
+fn loosely(name: &str) -> String {
+    name.to_lowercase().replace(['_', '-', ' '], "")
+}
+
+impl ExclusionCheck {
+    /// With `can_wait`, a doubt is retried.
+    pub fn new(
+        config: &Arc<Config>,
+        sampler: Arc<dyn Sampler>,
+        awaited: Vec<TableName>,
+        can_wait: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            config: config.clone(),
+            sampler,
+            registry: config.registry.as_ref().map(Registry::new).transpose()?,
+            awaited,
+            undecided: if can_wait { ErrorKind::Outage } else { ErrorKind::Usage },
+            samples: Mutex::default(),
+        })
+    }
+
+    /// Returns the excluded names that it has newly found among the source's columns.
+    pub async fn check(&self, table: &Storing<'_>, topics: &Topics) -> Result<BTreeSet<String>> {
+        let columns = table.batches.iter().flat_map(|batch| &batch.columns).map(|column| column.name.as_str());
+        let columns = Vec::from_iter(columns.collect::<BTreeSet<_>>());
+        self.check_awaited(table.name, &columns, topics)?;
+        let (excluded, mut found) = (&table.settings.exclude, BTreeSet::new());
+        let named = excluded.of_table.iter().map(|name| (name, true));
+        for (name, is_own) in named.chain(excluded.of_defaults.iter().map(|name| (name, false))) {
+            let is_seen = table.seen.contains(name);
+            if let Some(column) = columns.iter().find(|column| !is_seen && loosely(column) == loosely(name)) {
+                return Err(Error::usage(format!(
+                    "`exclude` names {name:?}, and its column is spelt {column:?}; exclude that, or move {name:?} to \
+                     `exclude_if_present` to keep it"
+                )));
+            }
+            // Tombstones and truncates say nothing of the row's columns.
+            if table.checked.contains(name) || !table.batches.iter().any(|batch| batch.origin != Origin::Unknown) {
+                continue;
+            }
+            if !is_seen && !self.is_in_samples(name, table, is_own, topics).await? {
+                let hint = nearest(name, columns.iter().copied()).map(|near| format!(" (did you mean {near:?}?)"));
+                let place = if is_own { "its records" } else { "any topic" };
+                let message = format!(
+                    "`exclude` names {name:?}, which is no top-level column of {place}{}; mend the name, or move it to \
+                     `exclude_if_present` if the column may be missing",
+                    hint.unwrap_or_default()
+                );
+                return Err(Error::new(self.undecided, message));
+            }
+            found.insert(name.clone());
+        }
+        Ok(found)
+    }
+
+    fn check_awaited(&self, table: &TableName, columns: &[&str], topics: &Topics) -> Result<()> {
+        let is_fed = |name: &TableName| topics.keys().any(|topic| self.config.table_for(topic) == *name);
+        let is_suspect = |name: &&TableName| self.config.may_be_meant_for(name, table, columns) && !is_fed(name);
+        let Some(unfed) = self.awaited.iter().find(is_suspect) else { return Ok(()) };
+        let cause = self.config.unfed_error(unfed, std::slice::from_ref(table));
+        Err(Error::new(self.undecided, format!("it may be the table that other settings were meant for: {cause}")))
+    }
+
+    async fn is_in_samples(&self, column: &str, table: &Storing<'_>, is_own: bool, topics: &Topics) -> Result<bool> {
+        let mut samples = self.samples.lock().await;
+        for (name, topic) in topics {
+            let target = self.config.table_for(name);
+            if is_own && target != *table.name {
+                continue;
+            }
+            let is_current = |sample: &Sample| {
+                sample.columns.contains(column) || sample.topic == *topic || sample.at.elapsed() < SAMPLE_LIFE
+            };
+            if !samples.get(name).is_some_and(is_current) {
+                let settings =
+                    if target == *table.name { table.settings.clone() } else { self.config.settings_of(&target) };
+                let columns = self.columns_of(name, topic, settings).await?;
+                samples.insert(name.clone(), Sample { at: Instant::now(), topic: topic.clone(), columns });
+            }
+            if samples[name].columns.contains(column) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn columns_of(
+        &self,
+        name: &Arc<str>,
+        topic: &Topic,
+        settings: Arc<TableSettings>,
+    ) -> Result<BTreeSet<String>> {
+        let apicurio = self.config.registry.as_ref().is_some_and(|registry| registry.apicurio);
+        let mut decoder = Decoder::new(Options::without_table(settings, apicurio));
+        for (&partition, held) in topic.partitions.iter().filter(|(_, held)| !held.is_empty()) {
+            let at = TopicPartition { topic: name.clone(), partition };
+            let tail = Some(held.end - SAMPLE_RECORDS as Offset).filter(|tail| *tail > held.start);
+            for from in [held.start].into_iter().chain(tail) {
+                for record in self.sampler.sample(&at, from, SAMPLE_RECORDS).await?.iter() {
+                    // A bad record is for the pipeline to report.
+                    while let (Err(Fault::NeedsSchema(id)), Some(registry)) =
+                        (decoder.decode(&at, &record), &self.registry)
+                    {
+                        decoder.learn(id, registry.fetch(id).await?.as_ref().map_err(String::as_str));
+                    }
+                }
+                decoder.take()?;
+            }
+        }
+        Ok(decoder.source_columns().clone())
+    }
+}
+
+/// Refuses settings for a table that does not exist and that no topic can feed. Returns those that a new topic could.
+pub async fn awaited_tables(
+    config: &Config,
+    catalog: &dyn Catalog,
+    topics: &Topics,
+    reads_dump: bool,
+) -> Result<Vec<TableName>> {
+    let fed: Vec<TableName> = super::routes(config, topics.keys()).into_keys().collect();
+    let mut awaited = Vec::new();
+    for name in config.unfed_tables(&fed) {
+        match catalog.load(&name, None).await {
+            Err(error) if error.kind == ErrorKind::Outage => return Err(error),
+            Ok(Some(_)) => {}
+            _ if config.may_feed(&name, reads_dump) => awaited.push(name),
+            _ => return Err(config.unfed_error(&name, &fed)),
+        }
+    }
+    Ok(awaited)
+}
