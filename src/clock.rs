@@ -28,28 +28,6 @@ pub fn new_uuid() -> Uuid {
     uuid::Builder::from_random_bytes((u128::from(random()) << 64 | u128::from(random())).to_le_bytes()).into_uuid()
 }
 
-/// Waits that double up to a ceiling, with jitter so that rivals drift apart.
-pub struct Backoff {
-    next: Duration,
-    ceiling: Duration,
-}
-
-impl Backoff {
-    pub fn for_conflicts() -> Self {
-        Self { next: Duration::from_millis(10), ceiling: Duration::from_secs(2) }
-    }
-
-    pub fn for_outages() -> Self {
-        Self { next: Duration::from_millis(200), ceiling: Duration::from_secs(15) }
-    }
-
-    pub async fn wait(&mut self) {
-        let wait = self.next.mul_f64(0.5 + (random() % 1000) as f64 / 1000.0);
-        self.next = (self.next * 2).min(self.ceiling);
-        tokio::time::sleep(wait).await;
-    }
-}
-
 #[cfg(test)]
 pub mod seeded {
     use std::cell::RefCell;

@@ -12,6 +12,7 @@ mod cli;
 mod clock;
 mod config;
 mod coordinator;
+mod cpu;
 mod decode;
 mod error;
 mod maintain;
@@ -19,9 +20,11 @@ mod materialize;
 mod observe;
 mod pipeline;
 mod publish;
+mod retry;
 mod safeguard;
 mod source;
 mod state_dir;
+mod stored_state;
 mod table;
 
 #[cfg(feature = "floor")]

@@ -6,8 +6,16 @@ pub enum Safeguard {
     Fence,
     /// The key index follows other writers before it is used.
     IndexCatchUp,
-    /// A commit without an answer may have landed, so its files stay.
+    /// A commit that got no answer may have landed, or may still, so its files stay.
     UnknownOutcome,
+    /// A commit that was refused may have landed all the same, so the table is asked.
+    RefusalIsNoProof,
+    /// A late event is compared with those of its key that the changelog has trimmed.
+    LastPositions,
+    /// A table without a key drops the events that a connector sends again.
+    ReplayDetection,
+    /// An event that arrives after a newer truncate is dropped.
+    TruncateMemory,
 }
 
 #[cfg(test)]

@@ -92,11 +92,16 @@ pub fn concat<'a>(kinds: impl IntoIterator<Item = &'a Kind>, batches: &[Vec<Arra
 pub fn conform(from: &[Column], arrays: &[ArrayRef], to: &[Column], rows: usize) -> Result<Vec<ArrayRef>> {
     let by_name: std::collections::HashMap<&str, &ArrayRef> =
         from.iter().map(|column| column.name.as_str()).zip(arrays).collect();
+    // Missing columns of one type share an array, so a narrow batch stays small in a wide table.
+    let mut nulls = std::collections::HashMap::new();
     let array = |column: &Column| match by_name.get(column.name.as_str()) {
         Some(array) => {
             cast(array, &column.kind, Unit::Micros).map_err(|error| error.at(format!("column {:?}", column.name)))
         }
-        None => Ok(arrow::array::new_null_array(&column.kind.arrow_type(), rows)),
+        None => Ok(nulls
+            .entry(column.kind.arrow_type())
+            .or_insert_with_key(|kind| arrow::array::new_null_array(kind, rows))
+            .clone()),
     };
     to.iter().map(array).collect()
 }

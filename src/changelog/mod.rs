@@ -12,7 +12,7 @@ use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 pub use self::hand_over::{FreshFile, HandOver, Room};
 pub use self::window::{Place, Projection, Window};
 use crate::change::{ChangeBatch, Column, Event, Kind};
-use crate::clock::{self, Backoff};
+use crate::clock;
 use crate::config::{INTERNAL_NAMESPACE, TableName, portable};
 use crate::error::Result;
 use crate::table::catalog::NewTable;
@@ -21,12 +21,17 @@ use crate::table::schema::SchemaBuilder;
 use crate::table::state::State;
 use crate::table::{Edit, Entry, Table, profile};
 
-/// With part of the main table's UUID, so that a table that is dropped and made again gets a new changelog.
-pub fn name_of(main: &Table) -> TableName {
-    let branch = if main.branch() == "main" { String::new() } else { format!("_{}", main.branch()) };
+/// The name of a table that Frazil keeps for `main`. It has part of that table's UUID, so that one which is dropped and
+/// made again gets new ones.
+pub fn internal_name(main: &Table, branch: &str, suffix: &str) -> TableName {
+    let branch = if branch == "main" { String::new() } else { format!("_{branch}") };
     let mut name = portable(&format!("{}{branch}", main.name));
     name.truncate(200);
-    TableName::new(INTERNAL_NAMESPACE, &format!("{name}_{:08x}", main.metadata().uuid().as_fields().0))
+    TableName::new(INTERNAL_NAMESPACE, &format!("{name}_{:08x}{suffix}", main.metadata().uuid().as_fields().0))
+}
+
+pub fn name_of(main: &Table) -> TableName {
+    internal_name(main, main.branch(), "")
 }
 
 pub async fn load(main: &Table) -> Result<Option<Table>> {
@@ -39,21 +44,18 @@ pub fn continues(changelog: &State, main: &State) -> bool {
 }
 
 fn starting_at(main: &State) -> State {
-    let trimmed_ms =
-        main.fold.values().flat_map(|memory| memory.partitions.values()).map(|mark| mark.newest.ts_ms).max();
     State {
         offsets: main.offsets.clone(),
         start: main.offsets.clone(),
         topic_ids: main.topic_ids.clone(),
         epoch: main.epoch,
-        trimmed_ms,
+        trimmed_ms: main.latest_ms,
         ..State::default()
     }
 }
 
 /// Loads the changelog of `main`. One that is missing, or does not continue from the main table's cut, starts anew there.
 pub async fn open(main: &mut Table) -> Result<Table> {
-    let mut backoff = Backoff::for_conflicts();
     let mut changelog = match load(main).await? {
         Some(changelog) => changelog,
         None => create(main).await?,
@@ -79,9 +81,7 @@ pub async fn open(main: &mut Table) -> Result<Table> {
             state: starting_at(&seen),
             ..Edit::default()
         };
-        if changelog.commit(&edit).await?.landed()?.is_none() {
-            backoff.wait().await;
-        }
+        changelog.commit_on_head(edit).await?;
     }
 }
 

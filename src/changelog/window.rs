@@ -1,5 +1,7 @@
 //! Events read from a changelog, with their rows.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_null_array};
@@ -7,7 +9,7 @@ use roaring::RoaringBitmap;
 
 use super::FreshFile;
 use super::rows::{event_columns, parse_events, source_name};
-use crate::change::{Column, Event, Unit, cast, conform};
+use crate::change::{Column, Event, Offset, TopicPartition, Unit, cast, conform};
 use crate::error::{Error, Result};
 use crate::table::{Entry, FileReader, Selection, Table};
 
@@ -120,13 +122,28 @@ impl Window {
         self.places.reserve_exact(events);
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&Event) -> bool) {
-        if self.events.iter().all(&keep) {
-            return;
+    /// Keeps the events whose offsets lie in their partition's `range`.
+    pub fn retain(&mut self, range: impl Fn(&TopicPartition) -> Range<Offset>) {
+        let mut kept = Vec::with_capacity(self.events.len());
+        for run in self.events.chunk_by(|a, b| a.at == b.at) {
+            let range = range(&run[0].at);
+            kept.extend(run.iter().map(|event| range.contains(&event.offset)));
         }
-        let mut kept = self.events.iter().map(&keep);
-        self.places.retain(|_| kept.next().unwrap_or(false));
-        self.events.retain(keep);
+        if kept.contains(&false) {
+            let (mut for_places, mut for_events) = (kept.iter(), kept.iter());
+            self.places.retain(|_| for_places.next() == Some(&true));
+            self.events.retain(|_| for_events.next() == Some(&true));
+        }
+    }
+
+    /// The indexes of each topic's events.
+    pub fn by_topic(&self) -> BTreeMap<Arc<str>, Vec<usize>> {
+        let (mut topics, mut first) = (BTreeMap::<_, Vec<usize>>::new(), 0);
+        for run in self.events.chunk_by(|a, b| a.at.topic == b.at.topic) {
+            topics.entry(run[0].at.topic.clone()).or_default().extend(first..first + run.len());
+            first += run.len();
+        }
+        topics
     }
 
     /// One column's values for the given events.

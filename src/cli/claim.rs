@@ -9,7 +9,9 @@ use crate::observe::{Board, safe_line};
 
 pub async fn claim(config: &Config, name: &str) -> Result<()> {
     let main = find_table(config, name).await?;
-    for table in changelog::load(&main).await?.iter().chain([&main]) {
+    for table in
+        changelog::load(&main).await?.iter().chain(&crate::stored_state::tables_of(&main).await?).chain([&main])
+    {
         table.claim_files().await?;
     }
     Board::new(Some(&config.state_dir)).forget(&main.name);

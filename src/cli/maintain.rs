@@ -8,7 +8,7 @@ use crate::config::{Config, DeadLetterTarget, TableSettings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::maintain::{Effort, Maintainer, Work};
 use crate::observe::safe_line;
-use crate::pipeline::Retries;
+use crate::retry::Retries;
 use crate::table::Table;
 use crate::table::catalog::{self, Access};
 use crate::table::profile::Profile;

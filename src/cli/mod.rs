@@ -50,13 +50,8 @@ pub fn main() -> ExitCode {
     observe::init_logging(if is_quiet { LevelFilter::WARN } else { cli.common.log }, logs_json);
     // Each spilled index keeps a few files open, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(1 << 16);
-    // Decoding and encoding keep their threads for a while, so there are always some to spare for timers and signals.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).max(4);
-    let outcome = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .thread_stack_size(8 << 20)
-        .enable_all()
-        .build()
+    let outcome = crate::cpu::start_pool()
+        .and_then(|()| tokio::runtime::Builder::new_multi_thread().thread_stack_size(8 << 20).enable_all().build())
         .map_err(Error::stop)
         .and_then(|runtime| {
             let outcome = runtime.block_on(execute(cli));

@@ -8,8 +8,8 @@ use crate::config::{Config, PublishFormat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::maintain::Maintainer;
 use crate::observe::safe_line;
-use crate::pipeline::Retries;
 use crate::publish::{self, Mirrors, Progress, Publisher};
+use crate::retry::Retries;
 use crate::table::Table;
 use crate::table::profile::Profile;
 

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use async_trait::async_trait;
+use iceberg::spec::SchemaRef;
 use tokio_util::sync::CancellationToken;
 
 use super::output::print;
@@ -10,15 +12,15 @@ use super::scratch::Scratch;
 use super::tables::find_table_to_rewrite;
 use crate::change::{Op, SnapshotMark, Stamp, TopicPartition, conform};
 use crate::changelog::{self, Projection};
-use crate::clock::Backoff;
 use crate::config::{Config, Mode, TableSettings};
 use crate::coordinator::exclusion;
 use crate::error::{Error, Result};
 use crate::observe::Board;
 use crate::source::{DeadLetters, Topic, View};
+use crate::stored_state;
 use crate::table::evolve::Evolution;
 use crate::table::state::State;
-use crate::table::{Altered, Edit, LiveRows, Selection, Table, TableWriter, profile, rewrite};
+use crate::table::{Altered, Change, Edit, LiveRows, NewFile, Selection, Table, TableWriter, Writer, profile, rewrite};
 
 /// Whether the table was made from these very topics, from their first record, and they have lost nothing since.
 pub fn holds_whole_history(main: &Table, view: &View) -> Result<bool> {
@@ -113,7 +115,7 @@ async fn swap_in(
     if !run.is_empty() {
         writer.write(&rewrite::join(&run)?, &[]).await?;
     }
-    let mut state = State { applied: None, ..scratch.state()? };
+    let mut state = State { applied: None, fold_id: None, ..stored_state::expand(scratch, scratch.state()?).await? };
     state.topic_ids = view.topics.iter().filter_map(|(name, topic)| Some((name.clone(), topic.id.clone()?))).collect();
     let starts = view.topics.iter().flat_map(|(name, topic)| {
         topic
@@ -122,22 +124,36 @@ async fn swap_in(
             .map(|(&partition, held)| (TopicPartition { topic: name.clone(), partition }, held.start))
     });
     state.offsets.raise_to(&starts.collect());
-    let (mut edit, mut backoff) =
-        (Edit { added: writer.into_files().await?, state, ..Edit::default() }, Backoff::for_conflicts());
-    loop {
-        main.refresh().await?;
-        if !main.has_fields_of(&written_with) {
+    let mut swap = Swap { files: writer.into_files().await?, state, written_with };
+    main.refresh().await?;
+    main.commit(&mut swap).await?;
+    Ok(live.files.values().map(|file| file.live_rows()).sum())
+}
+
+/// Replaces all of a table's files, whatever it has by then.
+struct Swap {
+    files: Vec<NewFile>,
+    state: State,
+    written_with: SchemaRef,
+}
+
+#[async_trait]
+impl Writer for Swap {
+    async fn stage(&mut self, main: &Table) -> Result<Option<Change>> {
+        if !main.has_fields_of(&self.written_with) {
             return Err(Error::stop("the table's columns changed meanwhile; run `frazil rebuild` again"));
         }
         // A new epoch tells running workers that their offsets, and the changelog, no longer count.
         let changelog_epoch =
             changelog::load(main).await?.and_then(|log| log.state().ok()).map_or(0, |state| state.epoch);
-        edit.state.epoch = main.state().map_or(0, |state| state.epoch).max(changelog_epoch) + 1;
-        edit.removed = main.contents().await?.files().cloned().collect();
-        if main.commit(&edit).await?.landed()?.is_some() {
-            return Ok(live.files.values().map(|file| file.live_rows()).sum());
-        }
-        backoff.wait().await;
+        let epoch = main.state().map_or(0, |state| state.epoch).max(changelog_epoch) + 1;
+        let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
+        let removed = main.contents().await?.files().cloned().collect();
+        Ok(Some(Edit { added: self.files.clone(), removed, state, ..Edit::default() }.into()))
+    }
+
+    fn files(&self) -> Vec<&NewFile> {
+        self.files.iter().collect()
     }
 }
 

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::Instant;
+
 use tokio_util::sync::CancellationToken;
 
 use crate::change::Offsets;
 use crate::config::{Config, SMALLEST_KEPT_LIMIT, TableName, nearest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{Board, Health};
-use crate::pipeline::{Pipeline, Retries, awaited_tables};
+use crate::pipeline::{Pipeline, awaited_tables};
+use crate::retry::Retries;
 use crate::source::{Cluster, DeadLetters, DumpSource, KafkaSource, Source, Topics};
 use crate::table::catalog::{self, Access, Catalog};
 
@@ -39,10 +40,10 @@ pub fn on_signal() -> Result<CancellationToken> {
 }
 
 async fn first_contact<T>(ends: bool, mut connect: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let (started, mut retries) = (Instant::now(), Retries::new(ends));
+    let mut retries = if ends { Retries::within(FIRST_CONTACT) } else { Retries::new(false) };
     loop {
         match connect().await {
-            Err(error) if error.kind == ErrorKind::Outage && (!ends || started.elapsed() < FIRST_CONTACT) => {
+            Err(error) if error.kind == ErrorKind::Outage && retries.allow(&error) => {
                 tracing::warn!("retrying: {error}")
             }
             result => return result,

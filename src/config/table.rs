@@ -97,6 +97,8 @@ pub struct MaintenanceSettings {
     pub max_age: Duration,
     pub max_snapshots: usize,
     pub daily_tags: usize,
+    /// Whether snapshots expire early to keep the metadata file small. They do unless the user has set their retention.
+    pub yields_to_size: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -340,6 +342,7 @@ fn read_maintenance(section: &mut Section) -> Result<MaintenanceSettings> {
             max_age: max_age.unwrap_or(120 * HOUR),
             max_snapshots: max_snapshots.unwrap_or(1000),
             daily_tags: daily_tags.unwrap_or(0),
+            yields_to_size: min_age.is_none() && max_age.is_none() && max_snapshots.is_none(),
         })
     })
 }

@@ -8,14 +8,11 @@ use arrow::array::ArrayRef;
 use super::decide::{Fence, Spans, fence};
 use crate::change::{Certainty, ChangeBatch, Column, conform};
 use crate::changelog::{FreshFile, fresh_file};
-use crate::clock::Backoff;
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
+use crate::retry::Retries;
 use crate::table::evolve::Evolution;
-use crate::table::{Altered, Edit, NewFile, Table, TableWriter, fits_no_type, rewrite};
-
-/// About twenty seconds of backoff.
-const COMMIT_TRIES: usize = 18;
+use crate::table::{Altered, Contents, Edit, NewFile, Table, TableWriter, fits_no_type, rewrite};
 
 /// The evolution that admits as many of `batches` as it can, and why it could not admit the next.
 pub fn admit<'a>(
@@ -38,7 +35,7 @@ fn rows(batch: &ChangeBatch) -> usize {
 
 /// Makes room for the batches in the table's schema, and returns them in its columns.
 async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch]) -> Result<Vec<Vec<ArrayRef>>> {
-    let (mut inexact, mut backoff, mut conflicts) = (BTreeSet::new(), Backoff::for_conflicts(), 0);
+    let (mut inexact, mut retries) = (BTreeSet::new(), Retries::for_conflicts());
     loop {
         let (evolution, refusal) =
             admit(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), &inexact);
@@ -82,10 +79,8 @@ async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch
             }
             Altered::Inexact(column) if inexact.insert(column.clone()) => {}
             Altered::Inexact(column) => return Err(fits_no_type(&column)),
-            Altered::Conflict if conflicts == COMMIT_TRIES => return Err(Error::endless_conflicts()),
             Altered::Conflict => {
-                conflicts += 1;
-                backoff.wait().await;
+                retries.after_conflict().await?;
                 table.refresh().await?;
             }
         }
@@ -125,33 +120,31 @@ pub async fn append(
     let fitted = if batches.is_empty() { Vec::new() } else { fit(table, settings, &batches).await? };
     let events: Vec<_> = batches.into_iter().map(|batch| batch.events).collect();
     let (written_with, columns, keeps_order) = (table.schema().clone(), table.columns()?, !table.arranges_rows());
-    let mut edit = Edit { added: write(table, &fitted).await?, ..Edit::default() };
-    let mut backoff = Backoff::for_conflicts();
-    for _ in 0..COMMIT_TRIES {
+    let (files, mut is_fenced) = (write(table, &fitted).await?, false);
+    let stage = |table: &Table, _: &Contents| {
         super::sink::check_sink_stayed_stopped(table)?;
-        edit.state = table.state()?;
-        let columns_survive = table.has_fields_of(&written_with);
-        match fence(&edit.state.offsets, spans) {
-            Fence::NothingMoved => return Ok(Appended::Stored(None)),
-            Fence::Open(offsets) if columns_survive && edit.state.epoch == epoch => edit.state.offsets = offsets,
+        let mut state = table.state()?;
+        match fence(&state.offsets, spans) {
+            Fence::NothingMoved => return Ok(None),
+            Fence::Open(offsets) if table.has_fields_of(&written_with) && state.epoch == epoch => {
+                state.offsets = offsets
+            }
             _ => {
-                table.discard_files(&edit.added).await;
-                return Ok(Appended::Fenced);
+                is_fenced = true;
+                return Ok(None);
             }
         }
-        topic_ids
-            .iter()
-            .for_each(|(topic, id)| _ = edit.state.topic_ids.entry(topic.clone()).or_insert_with(|| id.clone()));
-        if table.commit(&edit).await?.landed()?.is_some() {
-            let only = edit.added.pop().filter(|_| keeps_order && edit.added.is_empty());
-            let (sequence, batches) = (table.metadata().last_sequence_number(), events.into_iter().zip(fitted));
-            return Ok(Appended::Stored(
-                only.map(|new| fresh_file(new.file.file_path().into(), sequence, columns, batches)),
-            ));
+        for (topic, id) in topic_ids {
+            state.topic_ids.entry(topic.clone()).or_insert_with(|| id.clone());
         }
-        backoff.wait().await;
-        table.refresh().await?;
-    }
-    table.discard_files(&edit.added).await;
-    Err(Error::endless_conflicts())
+        Ok(Some(Edit { added: files.clone(), state, ..Edit::default() }))
+    };
+    Ok(match (table.commit_snapshot(&files, stage).await?, files.as_slice()) {
+        (Some(landed), [only]) if keeps_order => {
+            let (path, batches) = (only.file.file_path().into(), events.into_iter().zip(fitted));
+            Appended::Stored(Some(fresh_file(path, landed.sequence, columns, batches)))
+        }
+        _ if is_fenced => Appended::Fenced,
+        _ => Appended::Stored(None),
+    })
 }

@@ -11,6 +11,8 @@ mod sink;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use iceberg::TableUpdate;
+
 use self::append::Appended;
 pub use self::append::admit;
 use self::decide::{Fence, check_key, fence, find_loss, past_loss, stop_before};
@@ -23,10 +25,11 @@ use crate::config::{Config, Mode, Start, TableName, TableSettings};
 use crate::decode::Options;
 use crate::error::{Error, Result};
 use crate::source::Source;
+use crate::stored_state;
 use crate::table::catalog::Catalog;
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
-use crate::table::{Edit, Table};
+use crate::table::{Change, Edit, Table};
 
 pub enum Flushed {
     /// With the changelog's new file, if it can be handed over.
@@ -124,13 +127,16 @@ impl Coordinator {
         let is_pinned = |main: &Table| {
             main.metadata().properties().get(profile::ORIGIN).is_some_and(|pinned| !follows_sink || *pinned == origin)
         };
-        let Some(main) = self.main.as_mut().filter(|main| !is_pinned(main)) else { return Ok(()) };
-        let updates =
-            vec![iceberg::TableUpdate::SetProperties { updates: [(profile::ORIGIN.to_owned(), origin)].into() }];
-        main.update(vec![main.head_unchanged()], updates)
-            .await?
-            .landed()?
-            .ok_or_else(|| Error::stale("it changed while it was being adopted"))
+        let Some(main) = &mut self.main else { return Ok(()) };
+        let pin = |main: &Table| {
+            if Profile::of(main.metadata())?.is_some() {
+                return Err(Error::stale("another worker adopted it first"));
+            }
+            let updates =
+                vec![TableUpdate::SetProperties { updates: [(profile::ORIGIN.to_owned(), origin.clone())].into() }];
+            Ok(Change::metadata(vec![main.head_unchanged()], updates).filter(|_| !is_pinned(main)))
+        };
+        main.commit_metadata(pin).await.map(drop)
     }
 
     async fn settle(&mut self, adopted: Option<&Profile>) -> Result<()> {
@@ -143,15 +149,13 @@ impl Coordinator {
         if profile.mode == Mode::Upsert {
             let mut changelog = changelog::open(main).await?;
             // Nanosecond columns go through the changelog too.
-            if main.has_lineage() && !changelog.has_lineage() {
-                let upgrade =
-                    iceberg::TableUpdate::UpgradeFormatVersion { format_version: main.metadata().format_version() };
-                changelog
-                    .update(Vec::new(), vec![upgrade])
-                    .await?
-                    .landed()?
-                    .ok_or_else(|| Error::stale("its changelog changed during an upgrade"))?;
-            }
+            let format_version = main.metadata().format_version();
+            let upgrade = |changelog: &Table| {
+                let is_behind = changelog.metadata().format_version() < format_version;
+                Ok(Change::metadata(Vec::new(), vec![TableUpdate::UpgradeFormatVersion { format_version }])
+                    .filter(|_| is_behind))
+            };
+            changelog.commit_metadata(upgrade).await?;
             self.changelog = Some(changelog);
         }
         self.profile = Some(profile);
@@ -182,6 +186,11 @@ impl Coordinator {
 
     pub fn rest(&mut self, allowed_bytes: usize) {
         self.changelog.iter_mut().chain(&mut self.main).for_each(|table| table.rest(allowed_bytes));
+    }
+
+    /// The table that flushes go to.
+    pub fn target_mut(&mut self) -> Option<&mut Table> {
+        self.changelog.as_mut().or(self.main.as_mut())
     }
 
     fn target(&self) -> Option<&Table> {
@@ -220,11 +229,9 @@ impl Coordinator {
                 "table {}: skipping a gap in topic {name}, as `accept_gap` allows; changes in it are lost",
                 self.name
             );
-            let edit = Edit { state: past_loss(main.state()?, &name, &topic, &loss), ..Edit::default() };
-            main.commit(&edit)
-                .await?
-                .landed()?
-                .ok_or_else(|| Error::stale("it changed while a gap was being skipped"))?;
+            let state = past_loss(stored_state::expand(main, main.state()?).await?, &name, &topic, &loss);
+            let edit = Edit { state: stored_state::bound(main, state).await?, ..Edit::default() };
+            main.commit_on_head(edit).await?.ok_or_else(|| Error::stale("it changed while a gap was being skipped"))?;
             self.settle(None).await?;
         }
         Ok(())

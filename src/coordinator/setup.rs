@@ -7,7 +7,7 @@ use iceberg::spec::{FormatVersion, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
 use crate::change::{ChangeBatch, Column};
-use crate::clock::Backoff;
+
 use crate::config::{DeleteFormat, Mode, TableSettings, unable_to_read};
 use crate::decode::default_mode;
 use crate::error::{Error, Result};
@@ -16,7 +16,7 @@ use crate::table::partition::{no_such_column, spec_for};
 use crate::table::profile::{self, Profile};
 use crate::table::schema::{SchemaBuilder, can_identify};
 use crate::table::state::State;
-use crate::table::{Table, check_version};
+use crate::table::{Change, Table, check_version};
 
 /// Iceberg numbers partition fields from 1000.
 const BEFORE_FIRST_PARTITION_FIELD: i32 = 999;
@@ -178,8 +178,8 @@ pub async fn align(
     adopted: Option<&Profile>,
     properties: &HashMap<String, String>,
 ) -> Result<Profile> {
-    let mut backoff = Backoff::for_conflicts();
-    loop {
+    let mut aligned = None;
+    let stage = |table: &Table| {
         let stored = Profile::of(table.metadata())?;
         let base = stored.as_ref().or(adopted).ok_or_else(|| Error::stale("its Frazil properties were removed"))?;
         let wanted = wanted_profile(table, settings, topics, base)?;
@@ -201,12 +201,11 @@ pub async fn align(
             updates.extend(table.identify_by(&wanted.key)?);
         }
         evolve_spec(table, settings, &mut requirements, &mut updates)?;
-        if updates.is_empty() || table.update(requirements, updates).await?.landed()?.is_some() {
-            return Ok(wanted);
-        }
-        backoff.wait().await;
-        table.refresh().await?;
-    }
+        aligned = Some(wanted);
+        Ok(Change::metadata(requirements, updates))
+    };
+    table.commit_metadata(stage).await?;
+    aligned.ok_or_else(|| Error::stop("internal error: a table was not aligned"))
 }
 
 pub fn upgrade(table: &Table, deletes: DeleteFormat) -> Option<TableUpdate> {

@@ -161,6 +161,39 @@ impl Builder {
         Self { inferred, ..Self::new(kind.clone(), meaning, children) }
     }
 
+    /// An inferred column at a wider type, with the values that it has. None where one of those would have to change.
+    pub fn widened(self, kind: &Kind) -> Option<Self> {
+        if self.kind == *kind {
+            return Some(self);
+        }
+        let (mut wider, rows) = (Self::for_kind(kind, Unit::Micros, true), self.len());
+        match (self.values, &mut wider.values) {
+            (Values::Struct(fields), Values::Struct(wider_fields)) => {
+                let mut fields = fields.into_iter();
+                for (_, field) in wider_fields {
+                    let narrower = fields.next().map_or_else(|| Self::nulls(&field.kind, rows), |(_, own)| own);
+                    *field = narrower.widened(&field.kind)?;
+                }
+            }
+            (Values::Repeated(offsets, mut parts), Values::Repeated(wider_offsets, wider_parts))
+                if parts.len() == 1 =>
+            {
+                wider_parts[0] = parts.pop()?.widened(&wider_parts[0].kind)?;
+                *wider_offsets = offsets;
+            }
+            _ => return (!self.valid.contains(&true)).then(|| Self::nulls(kind, rows)),
+        }
+        Some(Self { valid: self.valid, ..wider })
+    }
+
+    fn nulls(kind: &Kind, rows: usize) -> Self {
+        let mut builder = Self::for_kind(kind, Unit::Micros, true);
+        for _ in 0..rows {
+            builder.push_null();
+        }
+        builder
+    }
+
     /// For a column whose type is set. What the schema knows about its values outranks the setting's unit.
     pub fn for_setting(setting: &ColumnType, shape: Option<&Shape>) -> Decoded<Self> {
         let mut builder = Self { base64: setting.base64, ..Self::for_kind(&setting.kind, setting.unit, false) };

@@ -28,8 +28,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use self::context::{Context, Placeholder};
-use self::fault::Decoded;
 pub use self::fault::Fault;
+use self::fault::{Decoded, MAX_SPARSE_COLUMNS};
 use self::frame::{Body, Framer, Message, Schema};
 use self::key_form::{KeyForm, key_form};
 use self::outline::{Outline, is_control_schema, outline};
@@ -46,6 +46,7 @@ use crate::error::Result;
 const WHOLE_KEY_COLUMN: &str = "_key";
 /// A batch is closed at about this size, which keeps it in the processor's caches and far from Arrow's 2 GiB.
 const BATCH_BYTES: usize = 2 << 20;
+const MANY_BATCHES: usize = 16;
 
 pub struct Options {
     pub settings: Arc<TableSettings>,
@@ -103,6 +104,8 @@ pub struct Decoder {
     values: Framer,
     reshaper: Option<Reshaper>,
     current: Option<(PlanId, Plan)>,
+    /// The leaf columns of the current plan.
+    width: usize,
     open_bytes: usize,
     sealed: Vec<ChangeBatch>,
     sealed_bytes: usize,
@@ -120,6 +123,7 @@ impl Decoder {
             reshaper: Reshaper::new(&options.settings),
             options,
             current: None,
+            width: 0,
             open_bytes: 0,
             sealed: Vec::new(),
             sealed_bytes: 0,
@@ -427,6 +431,7 @@ impl Decoder {
             self.options.known.entry(column.name.clone()).or_insert_with(|| column.clone());
         }
         self.seal().map_err(Fault::bad)?;
+        self.width = plan.width();
         self.current = Some((PlanId { value: schema.cloned(), key: key_schema.cloned(), key_form }, plan));
         Ok(key_body)
     }
@@ -437,15 +442,28 @@ impl Decoder {
             Err(Fault::Outgrown) => self.add_with_wider_types(rows, event)?,
             added => added?,
         }
-        let width = self.current.as_ref().map_or(0, |(_, plan)| plan.columns.len());
-        self.open_bytes += size_of::<Event>() + 8 * width + rows.data_bytes();
+        self.open_bytes += size_of::<Event>() + 8 * self.width + rows.data_bytes();
         Ok(())
     }
 
     /// The wider plan replaces the current one only once the record is known to be good.
     #[cold]
     fn add_with_wider_types(&mut self, rows: &Rows<'_>, event: &Event) -> Decoded<()> {
+        // A batch ends where the columns change, unless that has made many already. The open rows then get nulls in the
+        // new columns, of which the record's size bounds the number.
+        let open_rows = self.current.as_ref().map_or(0, |(_, plan)| plan.events.len());
+        if self.sealed.len() >= MANY_BATCHES && open_rows * rows.bytes <= BATCH_BYTES {
+            match self.widen_and_add(rows, event) {
+                Err(Fault::Outgrown) => {}
+                added => return added,
+            }
+        }
         self.seal().map_err(Fault::bad)?;
+        self.widen_and_add(rows, event)
+            .map_err(|fault| if fault == Fault::Outgrown { Fault::bad("its values fit no type") } else { fault })
+    }
+
+    fn widen_and_add(&mut self, rows: &Rows<'_>, event: &Event) -> Decoded<()> {
         let Some((_, plan)) = &mut self.current else { return Ok(()) };
         let bodies: Vec<_> = [(Part::Row, rows.before), (Part::Row, rows.row), (Part::Key, rows.key)]
             .into_iter()
@@ -453,17 +471,38 @@ impl Decoder {
             .collect();
         let context = Context::new(rows.is_debezium.then_some(&self.placeholder), rows.bytes);
         // Twice, since a list's later element can widen the type past what an earlier one fits.
-        let mut wider = plan.grown(&bodies, &context, &self.options)?.grown(&bodies, &context, &self.options)?;
+        let mut wider =
+            plan.clone().grown(&bodies, &context, &self.options)?.grown(&bodies, &context, &self.options)?;
         wider.add_source_columns(&self.options, &mut self.source_columns);
-        match rows.add_to(&mut wider, event, &self.options, &self.placeholder) {
-            Err(Fault::Outgrown) => return Err(Fault::bad("its values fit no type")),
-            added => added?,
-        }
+        check_sparseness(&wider, &self.options.known, rows)?;
+        rows.add_to(&mut wider, event, &self.options, &self.placeholder)?;
         let inferred = wider.columns.iter().filter(|column| column.certainty == Certainty::Inferred);
-        self.options.known.extend(inferred.map(|column| (column.name.clone(), column.clone())));
-        *plan = wider;
+        let changed: Vec<_> = inferred.filter(|column| self.options.known.get(&column.name) != Some(column)).collect();
+        self.options.known.extend(changed.into_iter().map(|column| (column.name.clone(), column.clone())));
+        let width = wider.width();
+        self.open_bytes += 8 * width.saturating_sub(self.width) * wider.events.len();
+        (*plan, self.width) = (wider, width);
         Ok(())
     }
+}
+
+/// Refuses a record that widens a table whose rows would then be nearly all nulls.
+fn check_sparseness(wider: &Plan, known: &HashMap<String, Column>, rows: &Rows<'_>) -> Decoded<()> {
+    let before: usize = known.values().map(|column| column.kind.leaf_count()).sum();
+    let gain = |column: &Column| {
+        column.kind.leaf_count().saturating_sub(known.get(&column.name).map_or(0, |own| own.kind.leaf_count()))
+    };
+    let added: usize = wider.columns.iter().map(gain).sum();
+    // Each field has a colon, so this is at least their number.
+    let fields =
+        if let Some(Body::Json(text)) = rows.row { memchr::memchr_iter(b':', text.as_bytes()).count() } else { 0 };
+    if before == 0 || added == 0 || (added <= MAX_SPARSE_COLUMNS && before + added <= fields + MAX_SPARSE_COLUMNS) {
+        return Ok(());
+    }
+    Err(Fault::bad(format_args!(
+        "it adds columns, and the table's rows would then lack more than the limit of {MAX_SPARSE_COLUMNS} columns; give an \
+         object that is used as a map the type \"string\" in `column_types`, or name the wanted columns in `include`"
+    )))
 }
 
 /// A changelog stores times in microseconds, and an event must be the same before it is stored and after.

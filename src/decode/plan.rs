@@ -268,10 +268,10 @@ impl Plan {
         self.builders.iter_mut().for_each(|builder| builder.truncate(rows));
     }
 
-    /// A copy of this plan, which has no rows, whose columns also hold these schemaless values.
-    pub fn grown(&self, bodies: &[(Part, Body<'_>)], context: &Context<'_>, options: &Options) -> Decoded<Self> {
-        let mut plan = self.clone();
-        let mut room = MAX_COLUMNS.saturating_sub(self.width());
+    /// This plan with columns that also hold these schemaless values. It is outgrown if one of its rows would have to change.
+    pub fn grown(self, bodies: &[(Part, Body<'_>)], context: &Context<'_>, options: &Options) -> Decoded<Self> {
+        let mut plan = self;
+        let mut room = MAX_COLUMNS.saturating_sub(plan.width());
         for (part, body) in bodies {
             let grow = |plan: &mut Self, column: Option<usize>, cursor: &mut Cursor<'_>, room: &mut usize| match column
                 .map(|at| &mut plan.columns[at])
@@ -305,11 +305,8 @@ impl Plan {
                 Body::Avro(..) => {}
             }
         }
-        for (column, builder) in
-            plan.columns.iter().zip(&mut plan.builders).filter(|(column, builder)| column.kind != builder.kind)
-        {
-            *builder = Builder::for_kind(&column.kind, Unit::Micros, true);
-        }
+        let widened = plan.columns.iter().zip(plan.builders).map(|(column, builder)| builder.widened(&column.kind));
+        plan.builders = widened.collect::<Option<_>>().ok_or(Fault::Outgrown)?;
         Ok(plan)
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
+use async_trait::async_trait;
 use roaring::RoaringBitmap;
 
 use super::cluster::row_order;
@@ -13,7 +14,9 @@ use crate::error::Result;
 use crate::materialize::deletes::{needless, remove_rows};
 use crate::table::delete_files::{write_positions, write_vectors};
 use crate::table::rewrite::{RowCopier, join};
-use crate::table::{Edit, Entry, LiveFile, LiveRows, NewFile, Scope, Slot, Table, TableWriter, Written};
+use crate::table::{
+    Change, Edit, Entry, LiveFile, LiveRows, NewFile, Scope, Slot, Table, TableWriter, Writer, Written,
+};
 
 /// New files that wait for their commit.
 pub struct Compaction {
@@ -27,6 +30,8 @@ pub struct Compaction {
     written_with: iceberg::spec::SchemaRef,
     sequence: i64,
     format: DeleteFormat,
+    /// The delete files that the attempts to commit have written.
+    delete_files: Vec<NewFile>,
 }
 
 /// Which files' deletes must be read. A file of position deletes can span its partition, whose other files then need theirs again.
@@ -99,16 +104,17 @@ impl Compaction {
             written_with,
             sequence: table.head().map_or(0, |head| head.sequence_number()),
             format,
+            delete_files: Vec::new(),
         })
     }
 
-    pub fn files(&self) -> Vec<NewFile> {
+    fn data_files(&self) -> Vec<NewFile> {
         // The files keep the sequence number at which they were read, so later equality deletes still reach them.
         self.outputs.iter().map(|output| NewFile { sequence: Some(self.sequence), ..output.new.clone() }).collect()
     }
 
     /// The commit on top of the table's head. None where others have changed the files in a way that cannot be carried over.
-    pub async fn edit(&mut self, table: &Table) -> Result<Option<Edit>> {
+    async fn edit(&mut self, table: &Table) -> Result<Option<Edit>> {
         let contents = table.contents().await?;
         let (paths, scopes) = self.inputs.values().map(|file| (file.entry.path(), &file.entry.scope)).unzip();
         self.live.advance_some(table, &contents, &|entry| is_involved(entry, &paths, &scopes, self.format)).await?;
@@ -125,7 +131,7 @@ impl Compaction {
             .map(|(slot, then)| (*slot, &self.live.files[slot].deleted - &then.deleted))
             .filter(|(_, positions)| !positions.is_empty())
             .collect();
-        let mut edit = Edit { added: self.files(), state: table.state()?, keeps_rows: true, ..Edit::default() };
+        let mut edit = Edit { added: self.data_files(), state: table.state()?, keeps_rows: true, ..Edit::default() };
         if matches!(self.format, DeleteFormat::Position | DeleteFormat::Vector) {
             let everything = self.inputs.keys().map(|slot| (*slot, self.live.files[slot].live_positions())).collect();
             remove_rows(table, &self.live, &everything, self.format, &mut edit).await?;
@@ -190,6 +196,19 @@ impl Compaction {
             files.extend(write_positions(table, vec![one]).await?);
         }
         Ok(files)
+    }
+}
+
+#[async_trait]
+impl Writer for Compaction {
+    async fn stage(&mut self, table: &Table) -> Result<Option<Change>> {
+        let Some(edit) = self.edit(table).await? else { return Ok(None) };
+        self.delete_files.extend_from_slice(&edit.added[self.outputs.len()..]);
+        Ok((!edit.removed.is_empty()).then(|| edit.into()))
+    }
+
+    fn files(&self) -> Vec<&NewFile> {
+        self.outputs.iter().map(|output| &output.new).chain(&self.delete_files).collect()
     }
 }
 

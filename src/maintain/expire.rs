@@ -6,21 +6,20 @@ use iceberg::spec::{ManifestFile, SnapshotRef, SnapshotReference, SnapshotRetent
 use iceberg::{TableRequirement, TableUpdate};
 use tokio::sync::Mutex;
 
-use super::{COMMIT_TRIES, Work, retention};
+use super::{Work, retention};
 use crate::clock;
 use crate::config::MaintenanceSettings;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::publish;
-use crate::table::Table;
 use crate::table::state::ancestry;
 use crate::table::storage::canonical_uri;
+use crate::table::{Change, Table};
 
 fn ref_is(name: &str, snapshot_id: Option<i64>) -> TableRequirement {
     TableRequirement::RefSnapshotIdMatch { r#ref: name.to_owned(), snapshot_id }
 }
 
-/// Returns how many tags changed, or would.
-pub async fn tag_days(table: &mut Table, days: usize, dry_run: bool) -> Result<usize> {
+fn daily_tag_change(table: &Table, days: usize) -> (Vec<TableRequirement>, Vec<TableUpdate>) {
     let (set, removed) =
         retention::daily_tags(table.metadata(), &table.loaded().refs, table.branch(), days, clock::now_ms());
     let requirements = set.keys().map(|name| ref_is(name, None)).chain([table.head_unchanged()]).collect();
@@ -28,26 +27,46 @@ pub async fn tag_days(table: &mut Table, days: usize, dry_run: bool) -> Result<u
         ref_name,
         reference: SnapshotReference::new(id, SnapshotRetention::Tag { max_ref_age_ms: None }),
     };
-    let updates: Vec<_> = set
-        .into_iter()
-        .map(tag)
-        .chain(removed.into_iter().map(|ref_name| TableUpdate::RemoveSnapshotRef { ref_name }))
-        .collect();
-    let count = updates.len();
-    Ok(if dry_run || count == 0 || table.update(requirements, updates).await?.landed()?.is_some() { count } else { 0 })
+    let removals = removed.into_iter().map(|ref_name| TableUpdate::RemoveSnapshotRef { ref_name });
+    (requirements, set.into_iter().map(tag).chain(removals).collect())
 }
 
-/// Returns how many branches and tags went, or would.
-pub async fn remove_outlived_refs(table: &mut Table, dry_run: bool) -> Result<usize> {
+fn outlived_ref_change(table: &Table) -> (Vec<TableRequirement>, Vec<TableUpdate>) {
     let refs = retention::outlived_refs(table.metadata(), &table.loaded().refs, table.branch(), clock::now_ms());
-    let count = refs.len();
-    let (requirements, updates) = refs
-        .into_iter()
-        .map(|(name, reference)| {
-            (ref_is(&name, Some(reference.snapshot_id)), TableUpdate::RemoveSnapshotRef { ref_name: name })
-        })
-        .unzip();
-    Ok(if dry_run || count == 0 || table.update(requirements, updates).await?.landed()?.is_some() { count } else { 0 })
+    let removal = |(name, reference): (String, SnapshotReference)| {
+        (ref_is(&name, Some(reference.snapshot_id)), TableUpdate::RemoveSnapshotRef { ref_name: name })
+    };
+    refs.into_iter().map(removal).unzip()
+}
+
+pub enum RefChange {
+    /// Keeps one tag for each of this many days.
+    DailyTags(usize),
+    RemoveOutlived,
+}
+
+/// Returns how many branches and tags changed, or in a dry run would.
+pub async fn change_refs(
+    table: &mut Table,
+    change: RefChange,
+    commit_turn: &Mutex<()>,
+    dry_run: bool,
+) -> Result<usize> {
+    let plan = |table: &Table| match change {
+        RefChange::DailyTags(days) => daily_tag_change(table, days),
+        RefChange::RemoveOutlived => outlived_ref_change(table),
+    };
+    let count = plan(table).1.len();
+    if count > 0 && !dry_run {
+        let _turn = commit_turn.lock().await;
+        table.refresh().await?;
+        let stage = |table: &Table| {
+            let (requirements, updates) = plan(table);
+            Ok(Change::metadata(requirements, updates))
+        };
+        table.commit_metadata(stage).await?;
+    }
+    Ok(count)
 }
 
 pub fn due(table: &Table, settings: &MaintenanceSettings) -> BTreeSet<i64> {
@@ -63,46 +82,45 @@ pub async fn expire(
 ) -> Result<()> {
     let released = publish::before_expiry(table, due(table)).await?;
     let turn = commit_turn.lock().await;
-    for _ in 0..COMMIT_TRIES {
-        table.refresh().await?;
-        let ids = released.among(table, &due(table));
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let Some((snapshots, statistics)) = remove_snapshots(table, &ids).await? else { continue };
-        drop(turn);
-        work.expired_snapshots += snapshots.len();
-        work.deleted_files += match delete_files(table, &snapshots, statistics).await {
-            // Someone else is deleting the same files. What is left is an orphan, and goes later.
-            Err(error) if error.kind == ErrorKind::Stale => 0,
-            deleted => deleted?,
-        };
-        return publish::after_expiry(table, &snapshots).await;
+    table.refresh().await?;
+    let (mut expired, mut statistics): (Vec<SnapshotRef>, Vec<String>) = Default::default();
+    let stage = |table: &Table| {
+        let (ids, metadata) = (released.among(table, &due(table)), table.metadata());
+        // An attempt that was refused may have landed all the same.
+        expired.retain(|snapshot| metadata.snapshot_by_id(snapshot.snapshot_id()).is_none());
+        expired.extend(ids.iter().filter_map(|id| metadata.snapshot_by_id(*id).cloned()));
+        Ok((!ids.is_empty()).then(|| removal(table, &ids, &mut statistics)))
+    };
+    table.commit_metadata(stage).await?;
+    drop(turn);
+    if expired.is_empty() {
+        return Ok(());
     }
-    Err(Error::stale("expiry keeps meeting conflicts"))
+    work.expired_snapshots += expired.len();
+    work.deleted_files += match delete_files(table, &expired, statistics).await {
+        // Someone else is deleting the same files. What is left is an orphan, and goes later.
+        Err(error) if error.kind == ErrorKind::Stale => 0,
+        deleted => deleted?,
+    };
+    publish::after_expiry(table, &expired).await
 }
 
-/// Takes the snapshots out of the metadata, and returns them with their statistics files. None after a conflict.
-async fn remove_snapshots(table: &mut Table, ids: &BTreeSet<i64>) -> Result<Option<(Vec<SnapshotRef>, Vec<String>)>> {
-    let metadata = table.metadata();
-    let snapshots = ids.iter().filter_map(|id| metadata.snapshot_by_id(*id).cloned()).collect();
-    let columns = ids.iter().filter_map(|&snapshot_id| {
-        Some((
-            metadata.statistics_for_snapshot(snapshot_id)?.statistics_path.clone(),
-            TableUpdate::RemoveStatistics { snapshot_id },
-        ))
-    });
-    let partitions = ids.iter().filter_map(|&snapshot_id| {
-        Some((
-            metadata.partition_statistics_for_snapshot(snapshot_id)?.statistics_path.clone(),
-            TableUpdate::RemovePartitionStatistics { snapshot_id },
-        ))
-    });
-    let (statistics, mut updates): (Vec<_>, Vec<_>) = columns.chain(partitions).unzip();
+/// The change that takes the snapshots out of the metadata. Their statistics files are added to `statistics`.
+fn removal(table: &Table, ids: &BTreeSet<i64>, statistics: &mut Vec<String>) -> Change {
+    let (metadata, mut updates) = (table.metadata(), Vec::new());
+    for &snapshot_id in ids {
+        if let Some(file) = metadata.statistics_for_snapshot(snapshot_id) {
+            statistics.push(file.statistics_path.clone());
+            updates.push(TableUpdate::RemoveStatistics { snapshot_id });
+        }
+        if let Some(file) = metadata.partition_statistics_for_snapshot(snapshot_id) {
+            statistics.push(file.statistics_path.clone());
+            updates.push(TableUpdate::RemovePartitionStatistics { snapshot_id });
+        }
+    }
     updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: ids.iter().copied().collect() });
-    let requirements =
-        table.loaded().refs.iter().map(|(name, reference)| ref_is(name, Some(reference.snapshot_id))).collect();
-    Ok(table.update(requirements, updates).await?.landed()?.map(|()| (snapshots, statistics)))
+    let requirements = table.loaded().refs.iter().map(|(name, reference)| ref_is(name, Some(reference.snapshot_id)));
+    Change::Metadata { requirements: requirements.collect(), updates }
 }
 
 /// The retained snapshots that can share a file with an expired one.

@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 
 use crate::error::Result;
 use crate::table::state::State;
-use crate::table::{Edit, LiveFile, NewFile, Table, rewrite};
+use crate::table::{Contents, Edit, LiveFile, NewFile, Table, rewrite};
 use crate::{changelog, clock};
 
 const MIN_FILES: usize = 16;
@@ -47,21 +47,20 @@ pub async fn merge(changelog: &mut Table, main: &State, retention: Duration) -> 
         .map(|entry| LiveFile { entry: entry.clone(), deleted: RoaringBitmap::new() })
         .collect();
     let copies = rewrite::copy(changelog, &inputs.iter().collect::<Vec<_>>()).await?;
-    let added = copies.into_iter().map(|new| NewFile { sequence, ..new }).collect();
-    let mut edit = Edit { added, removed: files[run].to_vec(), keeps_rows: true, ..Edit::default() };
-    // It races with the appends, and nothing in it depends on them.
-    for _ in 0..5 {
-        changelog.refresh().await?;
-        edit.state = changelog.state()?;
-        if !changelog.has_fields_of(&written_with) {
-            break;
-        }
-        if changelog.commit(&edit).await?.landed()?.is_some() {
-            return Ok(());
-        }
-    }
-    changelog.discard_files(&edit.added).await;
-    Ok(())
+    let (added, removed): (Vec<_>, _) =
+        (copies.into_iter().map(|new| NewFile { sequence, ..new }).collect(), &files[run]);
+    let stage = |changelog: &Table, contents: &Contents| {
+        let edit = Edit {
+            added: added.clone(),
+            removed: removed.to_vec(),
+            state: changelog.state()?,
+            keeps_rows: true,
+            schema: None,
+        };
+        Ok((changelog.has_fields_of(&written_with) && contents.has_all(removed)).then_some(edit))
+    };
+    changelog.refresh().await?;
+    changelog.commit_snapshot(&added, stage).await.map(drop)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Keeps a table and its changelog healthy: compaction, expiry, trimming and orphan removal, through the one commit path.
 
+mod clean;
 mod cluster;
 mod compact;
 mod conform;
@@ -12,27 +13,24 @@ mod retention;
 mod tidy;
 mod trim;
 
-use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::Mutex;
 
+pub use self::clean::bound_metadata;
+use self::clean::{clean, internal_retention};
 use self::compact::Compaction;
 use self::plan::Thresholds;
 pub use self::retention::DAILY_TAG;
-use crate::clock::{self, Backoff};
-use crate::config::{DeleteFormat, MaintenanceSettings, Mode};
+use crate::clock;
+use crate::config::{DeleteFormat, Mode};
 use crate::error::Result;
 use crate::materialize::{effective_format, identity};
 use crate::table::profile::{self, Profile};
-use crate::table::{Edit, LiveRows, Table};
-use crate::{changelog, coordinator};
+use crate::table::{Contents, Edit, LiveRows, Table};
+use crate::{changelog, coordinator, stored_state};
 
-const COMMIT_TRIES: usize = 10;
 const OWNER_PAUSE_MS: i64 = 50_000;
-/// Nobody travels in a changelog's snapshots: they only have to outlast a read.
-const CHANGELOG_HISTORY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
@@ -65,6 +63,15 @@ pub struct Work {
     pub deleted_files: usize,
     pub trimmed_files: usize,
     pub orphans: Vec<String>,
+}
+
+impl Work {
+    /// Counts a commit that replaced files.
+    fn count(&mut self, edit: &Edit) {
+        let deletes = edit.removed.iter().filter(|entry| entry.delete_format().is_some()).count();
+        self.compacted_files += edit.removed.len() - deletes;
+        self.removed_delete_files += deletes;
+    }
 }
 
 pub struct Maintainer {
@@ -108,14 +115,19 @@ impl Maintainer {
             None => None,
         };
         if let Some(mut changelog) = changelog {
-            self.trim(&mut changelog, effort, &mut work).await?;
+            self.trim(&mut changelog, effort, budget_bytes, &mut work).await?;
             if settings.compact && effort != Effort::DryRun {
                 merge_log::merge(&mut changelog, &self.table.state()?, settings.changelog_retention).await?;
             }
-            let history = settings.min_age.min(CHANGELOG_HISTORY);
-            let settings =
-                MaintenanceSettings { min_age: history, max_age: history, max_snapshots: 1, daily_tags: 0, ..settings };
+            let settings = internal_retention(&settings);
             clean(&mut changelog, &settings, &Mutex::default(), effort, seeks_orphans, &mut work).await?;
+            // They change only with a trim, or with a commit whose state is too large for its summary.
+            let may_have_grown = work.trimmed_files > 0 || self.table.state()?.fold_id.is_some();
+            if effort != Effort::DryRun && (seeks_orphans || may_have_grown) {
+                for mut table in stored_state::maintain(&self.table).await? {
+                    clean(&mut table, &settings, &Mutex::default(), effort, seeks_orphans, &mut work).await?;
+                }
+            }
             self.changelog = Some(changelog);
         }
         self.orphans_ms = if seeks_orphans { Some(now) } else { self.orphans_ms };
@@ -138,7 +150,7 @@ impl Maintainer {
         Ok(())
     }
 
-    async fn trim(&self, changelog: &mut Table, effort: Effort, work: &mut Work) -> Result<()> {
+    async fn trim(&self, changelog: &mut Table, effort: Effort, budget_bytes: usize, work: &mut Work) -> Result<()> {
         let (settings, main) = (&self.table.settings().maintenance, self.table.state()?);
         let (now, retention) = (clock::now_ms(), clock::millis(settings.changelog_retention));
         let slack = if effort.is_bounded() { retention / 20 } else { 0 };
@@ -147,7 +159,12 @@ impl Maintainer {
         }
         let files = trim::due(changelog, &main, now - retention).await?;
         let count = files.len();
-        work.trimmed_files += if effort == Effort::DryRun || trim::trim(changelog, files).await? { count } else { 0 };
+        work.trimmed_files +=
+            if effort == Effort::DryRun || trim::trim(&self.table, changelog, files, budget_bytes).await? {
+                count
+            } else {
+                0
+            };
         Ok(())
     }
 
@@ -236,18 +253,9 @@ impl Maintainer {
             Some(held) => held,
             None => turn.lock().await,
         };
-        let mut backoff = Backoff::for_conflicts();
-        for _ in 0..COMMIT_TRIES {
-            self.table.refresh().await?;
-            let Some(edit) = compaction.edit(&self.table).await?.filter(|edit| !edit.removed.is_empty()) else { break };
-            if self.commit(&edit, work).await? {
-                return Ok(true);
-            }
-            self.table.discard_files(&edit.added[compaction.files().len()..]).await;
-            backoff.wait().await;
-        }
-        self.table.discard_files(&compaction.files()).await;
-        Ok(false)
+        self.table.refresh().await?;
+        let landed = self.table.commit(&mut compaction).await?;
+        Ok(landed.map(|landed| work.count(&landed.edit)).is_some())
     }
 
     /// Deletes are small and change with every commit, so they are folded while this process's materializer waits.
@@ -268,89 +276,29 @@ impl Maintainer {
             edit.removed = survey.dangling;
         }
         edit.state = self.table.state()?;
-        if !edit.removed.is_empty() && !self.commit(&edit, work).await? {
-            self.table.discard_files(&edit.added).await;
+        if !edit.removed.is_empty()
+            && let Some(landed) = self.table.commit_on_head(edit).await?
+        {
+            work.count(&landed.edit);
         }
         Ok(())
     }
 
     /// Commits on top of whatever came since `then`, provided that it only added data files and equality deletes.
-    async fn commit_unless_changed(&mut self, mut edit: Edit, then: &LiveRows, work: &mut Work) -> Result<()> {
+    async fn commit_unless_changed(&mut self, edit: Edit, then: &LiveRows, work: &mut Work) -> Result<()> {
         let (turn, schema_id) = (self.commit_turn.clone(), self.table.schema().schema_id());
         let _turn = turn.lock().await;
         let rewrites_rows = edit.removed.iter().any(|entry| entry.delete_format().is_none());
-        for _ in 0..COMMIT_TRIES {
-            self.table.refresh().await?;
-            let now = self.table.contents().await?;
-            let present: HashSet<_> = now.files().map(|entry| entry.id()).collect();
-            let is_intact = then
-                .files
-                .values()
-                .map(|file| &file.entry)
-                .chain(&then.deletes)
-                .all(|entry| present.contains(&entry.id()));
-            if !is_intact
-                || self.table.schema().schema_id() != schema_id
-                || (rewrites_rows && now.deletes().count() != then.deletes.len())
-            {
-                break;
-            }
-            edit.state = self.table.state()?;
-            if self.commit(&edit, work).await? {
-                return Ok(());
-            }
+        let stage = |table: &Table, now: &Contents| {
+            let fits = now.has_all(then.files.values().map(|file| &file.entry).chain(&then.deletes))
+                && table.schema().schema_id() == schema_id
+                && (!rewrites_rows || now.deletes().count() == then.deletes.len());
+            fits.then(|| Ok(Edit { state: table.state()?, ..edit.clone() })).transpose()
+        };
+        self.table.refresh().await?;
+        if let Some(landed) = self.table.commit_snapshot(&edit.added, stage).await? {
+            work.count(&landed.edit);
         }
-        self.table.discard_files(&edit.added).await;
         Ok(())
     }
-
-    async fn commit(&mut self, edit: &Edit, work: &mut Work) -> Result<bool> {
-        let landed = self.table.commit(edit).await?.landed()?.is_some();
-        let deletes = edit.removed.iter().filter(|entry| entry.delete_format().is_some()).count();
-        if landed {
-            work.compacted_files += edit.removed.len() - deletes;
-            work.removed_delete_files += deletes;
-        }
-        Ok(landed)
-    }
-}
-
-/// Expiry and orphan removal, which delete files for good: on a table that Frazil did not create, only on request.
-async fn clean(
-    table: &mut Table,
-    settings: &MaintenanceSettings,
-    commit_turn: &Mutex<()>,
-    effort: Effort,
-    seeks_orphans: bool,
-    work: &mut Work,
-) -> Result<()> {
-    let (is_ours, may_delete) =
-        (table.property(profile::CREATED) == Some(true), table.property("gc.enabled") != Some(false));
-    if expire::tag_days(table, settings.daily_tags, true).await? > 0 {
-        let _turn = commit_turn.lock().await;
-        table.refresh().await?;
-        work.changed_tags += expire::tag_days(table, settings.daily_tags, effort == Effort::DryRun).await?;
-    }
-    let expires = may_delete && settings.expire.unwrap_or(is_ours);
-    if expires && expire::remove_outlived_refs(table, true).await? > 0 {
-        let _turn = commit_turn.lock().await;
-        table.refresh().await?;
-        work.removed_refs += expire::remove_outlived_refs(table, effort == Effort::DryRun).await?;
-    }
-    let due = if expires { expire::due(table, settings).len() } else { 0 };
-    if effort == Effort::DryRun {
-        work.expired_snapshots += due;
-    } else if due > if effort.is_bounded() { table.metadata().snapshots().len() / 20 } else { 0 } {
-        table.check_owner().await?;
-        expire::expire(table, &|table| expire::due(table, settings), commit_turn, work).await?;
-    }
-    if may_delete && seeks_orphans && settings.orphans.unwrap_or(is_ours) {
-        let orphans = orphans::find(table, settings.orphan_grace).await?;
-        if effort != Effort::DryRun && !orphans.is_empty() {
-            table.check_owner().await?;
-            table.delete_files(orphans.clone()).await?;
-        }
-        work.orphans.extend(orphans);
-    }
-    Ok(())
 }

@@ -10,11 +10,12 @@ use parquet::file::metadata::ParquetMetaDataReader;
 use tokio::sync::Mutex;
 
 use super::retention::DAILY_TAG;
-use super::{COMMIT_TRIES, Work, expire, orphans};
+use super::{Work, expire, orphans};
 use crate::coordinator::exclusion::stored_in;
 use crate::error::{Error, ErrorKind, Result};
+use crate::retry::Retries;
 use crate::table::evolve::Evolution;
-use crate::table::{Altered, Edit, LiveRows, Table, TableWriter, rewrite};
+use crate::table::{Altered, Change, Edit, LiveRows, Table, TableWriter, rewrite};
 
 /// Fails, before anything is changed, where the values would stay all the same.
 pub fn check(table: &Table, columns: &BTreeSet<String>) -> Result<()> {
@@ -44,7 +45,8 @@ pub fn check(table: &Table, columns: &BTreeSet<String>) -> Result<()> {
 
 /// Writes the table's files again without the columns.
 pub async fn drop_columns(table: &mut Table, columns: &BTreeSet<String>) -> Result<()> {
-    for _ in 0..COMMIT_TRIES {
+    let mut retries = Retries::for_conflicts();
+    loop {
         let (settings, metadata) = (table.settings().clone(), table.metadata());
         // A column that an engine has dropped is still in the files.
         if stored_in(metadata, metadata.snapshots(), columns).is_empty() {
@@ -55,20 +57,25 @@ pub async fn drop_columns(table: &mut Table, columns: &BTreeSet<String>) -> Resu
         if let Altered::Done = table.alter(&evolution, &settings, &|_| false).await? {
             return Ok(());
         }
-        table.refresh().await?;
+        retries.after_conflict().await?;
     }
-    Err(Error::endless_conflicts())
 }
 
 /// Expires every snapshot that `is_due`, with the daily tags on them.
 async fn expire_all(table: &mut Table, is_due: &(dyn Fn(&Table, i64) -> bool + Sync), work: &mut Work) -> Result<()> {
     table.refresh().await?;
-    let tags =
-        table.loaded().refs.iter().filter(|(name, tag)| name.starts_with(DAILY_TAG) && is_due(table, tag.snapshot_id));
-    let updates: Vec<_> = tags.map(|(name, _)| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect();
-    if !updates.is_empty() {
-        table.update(Vec::new(), updates).await?.landed()?.ok_or_else(|| Error::stale("it changed meanwhile"))?;
-    }
+    let untag = |table: &Table| {
+        let tags = table
+            .loaded()
+            .refs
+            .iter()
+            .filter(|(name, tag)| name.starts_with(DAILY_TAG) && is_due(table, tag.snapshot_id));
+        Ok(Change::metadata(
+            Vec::new(),
+            tags.map(|(name, _)| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect(),
+        ))
+    };
+    table.commit_metadata(untag).await?;
     let due = |table: &Table| {
         let is_named = |id: &i64| table.loaded().refs.values().any(|reference| reference.snapshot_id == *id);
         let ids = table.metadata().snapshots().map(|snapshot| snapshot.snapshot_id());
@@ -145,9 +152,8 @@ pub async fn blank_dead_letters(table: &mut Table, topics: &BTreeSet<String>, wo
     let (added, removed) = (writer.into_files().await?, contents.files().cloned().collect());
     let edit = Edit { added, removed, state: table.state()?, ..Edit::default() };
     if !has_changed.into_inner() {
-        table.discard_files(&edit.added).await;
-    } else if table.commit(&edit).await?.landed()?.is_none() {
-        table.discard_files(&edit.added).await;
+        table.commit_snapshot(&edit.added, |_, _| Ok(None)).await?;
+    } else if table.commit_on_head(edit).await?.is_none() {
         return Err(Error::stale("it changed meanwhile"));
     }
     expire_all(table, &|_, _| true, work).await

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use iceberg::spec::{MAIN_BRANCH, SnapshotReference, SnapshotRetention, TableMetadata};
+use iceberg::spec::{MAIN_BRANCH, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata};
 
 use crate::change::time::format_date;
 use crate::clock::millis;
@@ -11,6 +11,22 @@ use crate::table::state::{SUMMARY_KEY, ancestry, copy_key};
 
 const DAY_MS: i64 = 86_400_000;
 pub const DAILY_TAG: &str = "frazil-daily-";
+
+/// BigLake refuses a metadata file past 1 MB. By default a branch's snapshots take this much of it,
+const SNAPSHOTS_BYTES: usize = 600_000;
+/// and a writer does not let them grow past this while it waits for maintenance.
+const MAX_SNAPSHOTS_BYTES: usize = 750_000;
+
+/// What a snapshot takes in the metadata file, with its entry in the log, about.
+fn metadata_bytes(snapshot: &Snapshot) -> usize {
+    let escaped = |text: &String| text.len() + text.bytes().filter(|byte| *byte == b'"').count() + 3;
+    let summary = snapshot.summary().additional_properties.iter().map(|(name, value)| escaped(name) + escaped(value));
+    300 + snapshot.manifest_list().len() + summary.sum::<usize>()
+}
+
+pub fn is_overfull(metadata: &TableMetadata) -> bool {
+    metadata.snapshots().map(|snapshot| metadata_bytes(snapshot)).sum::<usize>() > MAX_SNAPSHOTS_BYTES
+}
 
 pub type Refs = BTreeMap<String, SnapshotReference>;
 
@@ -77,13 +93,15 @@ pub fn expired(
         // The table's own retention outranks Frazil's settings, which are only for the branches that it writes.
         let is_own = name == branch || metadata.properties().contains_key(&copy_key(name));
         let stated_age = max_snapshot_age_ms.or(property("max-snapshot-age-ms")).or((!is_own).then_some(default_age));
-        let (mut replaced_ms, mut awaits_state) = (now_ms, is_own);
+        let (mut replaced_ms, mut awaits_state, mut bytes) = (now_ms, is_own, 0);
         for (newer, snapshot) in (0..).zip(ancestry(metadata, metadata.snapshot_by_id(reference.snapshot_id))) {
             let age = now_ms - snapshot.timestamp_ms();
             // The least age counts from when a snapshot was replaced, since until then queries started on it.
             let by_settings = now_ms - replaced_ms < millis(settings.min_age)
                 || (newer < settings.max_snapshots as i64 && age <= millis(settings.max_age));
-            if awaits_state || newer < least || stated_age.map_or(by_settings, |limit| age <= limit) {
+            bytes += metadata_bytes(snapshot);
+            let fits = !settings.yields_to_size || bytes <= SNAPSHOTS_BYTES;
+            if awaits_state || newer < least || stated_age.map_or(by_settings && fits, |limit| age <= limit) {
                 kept.insert(snapshot.snapshot_id());
             }
             on_branches.insert(snapshot.snapshot_id());

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::change::Offsets;
+use crate::change::{Column, Event, Offsets, Op, Origin, hash_keys};
 use crate::changelog::{self, Projection};
 use crate::error::Result;
+use crate::materialize::identity;
+use crate::stored_state::positions::PositionWriter;
+use crate::table::profile::Profile;
 use crate::table::state::State;
-use crate::table::{Edit, Entry, Selection, Table};
+use crate::table::{Contents, Edit, Entry, Selection, Table};
 
 /// The oldest files, as far as they are applied and were stored before `before_ms`.
 pub async fn due(changelog: &Table, main: &State, before_ms: i64) -> Result<Vec<Arc<Entry>>> {
@@ -25,28 +28,38 @@ pub async fn due(changelog: &Table, main: &State, before_ms: i64) -> Result<Vec<
 }
 
 /// Returns whether it committed. The range's start moves past the last event in these files.
-pub async fn trim(changelog: &mut Table, files: Vec<Arc<Entry>>) -> Result<bool> {
-    let (projection, mut start, mut latest_ms) = (Projection::new(changelog, &[])?, Offsets::default(), None);
+pub async fn trim(main: &Table, changelog: &mut Table, files: Vec<Arc<Entry>>, budget_bytes: usize) -> Result<bool> {
+    let profile = Profile::of(main.metadata())?.filter(|profile| !profile.key.is_empty());
+    let key = profile.as_ref().map_or(Ok(Vec::new()), |profile| key_columns(main, profile))?;
+    let (projection, mut start, mut latest_ms) = (Projection::new(changelog, &key)?, Offsets::default(), None);
+    let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
+    // An envelope's tombstone has no place in the source's order, and its delete has done its work.
+    let is_envelope = profile.as_ref().is_some_and(|profile| profile.records == Origin::Envelope);
+    let counts =
+        |event: &Event| !key.is_empty() && event.op != Op::Truncate && !(is_envelope && event.op == Op::Tombstone);
     for file in &files {
         let mut reader = projection.open(changelog, file, Selection::All).await?;
-        while let Some((events, _)) = projection.next(&mut reader).await? {
-            events
-                .chunk_by(|a, b| a.at == b.at)
-                .filter_map(<[_]>::last)
-                .for_each(|last| start.raise(&last.at, last.offset + 1));
+        while let Some((events, arrays)) = projection.next(&mut reader).await? {
+            for last in events.chunk_by(|a, b| a.at == b.at).filter_map(<[_]>::last) {
+                start.raise(&last.at, last.offset + 1);
+            }
+            for (event, key) in events.iter().zip(hash_keys(&arrays, events.len())).filter(|(event, _)| counts(event)) {
+                positions.add(key, event).await?;
+            }
         }
         latest_ms = latest_ms.max(changelog::latest_ms(changelog, file));
     }
-    let mut edit = Edit { removed: files, ..Edit::default() };
-    // It races with the appends, and nothing in it depends on them.
-    for _ in 0..5 {
-        changelog.refresh().await?;
-        edit.state = changelog.state()?;
-        edit.state.start.raise_to(&start);
-        edit.state.trimmed_ms = edit.state.trimmed_ms.max(latest_ms);
-        if changelog.commit(&edit).await?.landed()?.is_some() {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    // The positions are stored first. If the trim then fails, they are only stored twice.
+    positions.commit().await?;
+    let stage = |changelog: &Table, contents: &Contents| {
+        let mut state = changelog.state()?;
+        state.start.raise_to(&start);
+        state.trimmed_ms = state.trimmed_ms.max(latest_ms);
+        Ok(contents.has_all(&files).then(|| Edit { removed: files.clone(), state, ..Edit::default() }))
+    };
+    Ok(changelog.commit_snapshot(&[], stage).await?.is_some())
+}
+
+fn key_columns(main: &Table, profile: &Profile) -> Result<Vec<Column>> {
+    Ok(identity(&main.columns()?, &profile.key, main.settings()).columns)
 }

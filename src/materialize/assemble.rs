@@ -210,7 +210,8 @@ impl<'a> Assembler<'a> {
                         .search(i64::MIN, |event, _| !state.offsets.passed(&event.at, event.offset))
                         .await?;
                     let stored = Stored::Scanned(LiveRows::load(table, &table.contents_of(snapshot).await?).await?);
-                    past.refold(&found, &state, stored, &own).await?;
+                    past.refold(&found, &crate::stored_state::expand(table, state.clone()).await?, stored, &own)
+                        .await?;
                 }
                 after = Some(state);
             }
@@ -259,8 +260,12 @@ fn rows_at_deletion(
     deletes: &[Event],
 ) -> Result<Vec<(Position, Version)>> {
     let keys = window.per_event(0, |arrays| Ok(history.identity.hash_row(arrays)))?;
-    let mut admission =
-        order::admit(&window.events, Some(&keys), &before.fold.get(history.topic).cloned().unwrap_or_default());
+    let mut admission = order::admit(
+        &window.events,
+        (0..keys.len()).collect(),
+        Some(&keys),
+        &before.fold.get(history.topic).cloned().unwrap_or_default(),
+    );
     admission.replayed_deletes.sort_unstable();
     let by_name = columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
     let rules = Rules {

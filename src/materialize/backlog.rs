@@ -1,7 +1,6 @@
 //! The part of a changelog that the main table has not applied, and the next cut through it.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use roaring::RoaringBitmap;
@@ -25,9 +24,8 @@ pub struct Backlog {
     hand_over: Arc<HandOver>,
 }
 
-/// One topic's events up to a cut.
+/// An offset for each partition of any number of topics, with the events between the table's last cut and those.
 pub struct Cut {
-    pub topic: Arc<str>,
     pub window: Window,
     pub offsets: Offsets,
     /// The changelog's sequence number up to which every file is then applied.
@@ -40,6 +38,8 @@ pub struct Limits<'a> {
     /// A partition whose changelog ends before this is lagging.
     pub kafka_ends: &'a Offsets,
     pub budget_bytes: usize,
+    /// Whether each row belongs to one topic. Otherwise one topic has replaced another, and they apply in turn.
+    pub topics_are_disjoint: bool,
 }
 
 impl Backlog {
@@ -82,7 +82,7 @@ impl Backlog {
     ) -> Result<Window> {
         let mut window = Window::default();
         window.reserve(files.iter().map(|(_, positions)| positions.len() as usize).sum());
-        for selected @ (file, positions) in files {
+        for selected @ (file, positions) in files.iter().filter(|(_, positions)| !positions.is_empty()) {
             match self.hand_over.get(file.path()) {
                 Some(fresh) => window.load_fresh(projection, &fresh, positions)?,
                 None => window.load(changelog, projection, std::slice::from_ref(selected)).await?,
@@ -113,25 +113,22 @@ impl Backlog {
             };
             self.surveyed.insert(file.path().to_owned(), segments);
         }
-        let topics: std::collections::BTreeSet<_> =
+        let topics: BTreeSet<_> =
             ends.iter().filter(|(at, end)| main.offsets.get(at) < Some(*end)).map(|(at, _)| at.topic).collect();
+        let mut waiting_since: HashMap<&Arc<str>, usize> = HashMap::new();
+        for (file, at, _) in self.pending(&files, &main.offsets) {
+            waiting_since.entry(&at.topic).or_insert(file);
+        }
         // The topic that has waited longest goes first.
-        let waiting_since = |topic: &Arc<str>| {
-            self.pending(&files, &main.offsets).find(|(_, at, _)| at.topic == *topic).map(|(file, ..)| file)
-        };
         let mut topics: Vec<_> = topics.into_iter().collect();
-        topics.sort_by_cached_key(waiting_since);
-        for topic in topics {
-            let (window, offsets) =
-                self.cut_topic(changelog, &files, &topic, main, Projection::new(changelog, columns)?, limits).await?;
+        topics.sort_by_key(|topic| waiting_since.get(topic));
+        let projection = Projection::new(changelog, columns)?;
+        for topics in topics.chunks(if limits.topics_are_disjoint { usize::MAX } else { 1 }) {
+            let (window, offsets) = self.cut_topics(changelog, &files, topics, main, &projection, limits).await?;
             if offsets != main.offsets {
                 let unfinished = self.pending(&files, &offsets).next().map(|(file, ..)| files[file].sequence - 1);
-                return Ok(Some(Cut {
-                    topic,
-                    window,
-                    offsets,
-                    applied: unfinished.unwrap_or(changelog.head().map_or(0, |head| head.sequence_number())),
-                }));
+                let applied = unfinished.unwrap_or(changelog.head().map_or(0, |head| head.sequence_number()));
+                return Ok(Some(Cut { window, offsets, applied }));
             }
         }
         Ok(None)
@@ -152,75 +149,75 @@ impl Backlog {
         })
     }
 
-    async fn cut_topic(
+    /// By topic and partition, what is waiting. A segment's place is its file's index in `files`.
+    fn queues<'a>(
+        &'a self,
+        files: &'a [&Arc<Entry>],
+        main: &'a State,
+        limits: &Limits<'_>,
+    ) -> BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a, usize>>> {
+        let mut queues: BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a, usize>>> = BTreeMap::new();
+        for (at, _) in limits.ends.iter().chain(limits.kafka_ends.iter()) {
+            let mark = main.fold.get(&at.topic).and_then(|memory| memory.partitions.get(&at.partition));
+            let queue = Queue {
+                segments: Default::default(),
+                lagging: limits.ends.get(&at) < limits.kafka_ends.get(&at),
+                reached_ms: mark.map_or(i64::MIN, |mark| mark.newest.ts_ms),
+            };
+            queues.entry(at.topic).or_default().insert(at.partition, queue);
+        }
+        for (file, at, segment) in
+            self.pending(files, &main.offsets).filter(|(_, at, own)| limits.ends.passed(at, own.first))
+        {
+            if let Some(queue) = queues.get_mut(&at.topic).and_then(|queues| queues.get_mut(&at.partition)) {
+                queue.segments.push_back((file, segment));
+            }
+        }
+        for queue in queues.values_mut().flat_map(BTreeMap::values_mut) {
+            queue.segments.make_contiguous().sort_by_key(|(_, segment)| segment.first);
+        }
+        queues
+    }
+
+    /// Each topic's partitions are aligned among themselves, so one topic that lags holds back no other.
+    async fn cut_topics(
         &self,
         changelog: &Table,
         files: &[&Arc<Entry>],
-        topic: &Arc<str>,
+        topics: &[Arc<str>],
         main: &State,
-        projection: Projection,
+        projection: &Projection,
         limits: &Limits<'_>,
     ) -> Result<(Window, Offsets)> {
-        let ends = limits.ends;
-        let queue = |at: TopicPartition| {
-            let newest = main
-                .fold
-                .get(topic)
-                .and_then(|memory| memory.partitions.get(&at.partition))
-                .map(|mark| mark.newest.ts_ms);
-            (
-                at.partition,
-                Queue {
-                    segments: Default::default(),
-                    lagging: ends.get(&at) < limits.kafka_ends.get(&at),
-                    reached_ms: newest.unwrap_or(i64::MIN),
-                },
-            )
-        };
-        let mut queues: BTreeMap<i32, Queue<'_, usize>> = ends
-            .iter()
-            .chain(limits.kafka_ends.iter())
-            .map(|(at, _)| at)
-            .filter(|at| at.topic == *topic)
-            .map(queue)
-            .collect();
-        for (file, at, segment) in self
-            .pending(files, &main.offsets)
-            .filter(|(_, at, segment)| at.topic == *topic && ends.passed(at, segment.first))
-        {
-            queues.entry(at.partition).and_modify(|queue| queue.segments.push_back((file, segment)));
-        }
-        queues
-            .values_mut()
-            .for_each(|queue| queue.segments.make_contiguous().sort_by_key(|(_, segment)| segment.first));
-        let choice = cut::choose(&mut queues, limits.budget_bytes);
-
+        let (ends, mut queues) = (limits.ends, self.queues(files, main, limits));
         let mut selections: Vec<(Arc<Entry>, RoaringBitmap)> =
             files.iter().map(|file| (Arc::clone(file), RoaringBitmap::new())).collect();
-        choice.segments.iter().for_each(|(file, segment)| selections[*file].1 |= &segment.positions);
-        let mut window = Window::default();
-        // Nothing can be applied yet, and the backlog is read often while one partition catches up.
-        if choice.segments.iter().any(|(_, segment)| segment.first_ms <= choice.watermark_ms) {
-            window = self.load(changelog, &projection, &selections).await?;
-        } else if !choice.segments.is_empty() {
-            return Ok((window, main.offsets.clone()));
+        let (mut watermarks, mut free_bytes) = (HashMap::<&str, i64>::new(), limits.budget_bytes);
+        for (done, topic) in topics.iter().enumerate() {
+            let choice = cut::choose(queues.entry(topic.clone()).or_default(), free_bytes / (topics.len() - done));
+            // The backlog is looked at often while one partition catches up, so nothing is read that cannot apply yet.
+            if choice.segments.is_empty() || choice.segments.iter().any(|(_, own)| own.first_ms <= choice.watermark_ms)
+            {
+                watermarks.insert(topic, choice.watermark_ms);
+                for (file, segment) in choice.segments {
+                    selections[file].1 |= &segment.positions;
+                    free_bytes = free_bytes.saturating_sub(segment.bytes);
+                }
+            }
         }
-        let pending: BTreeMap<i32, Range<Offset>> = ends
-            .iter()
-            .filter(|(at, _)| at.topic == *topic)
-            .map(|(at, end)| (at.partition, main.offsets.get(&at).unwrap_or(Offset::MIN)..end))
-            .collect();
-        window.retain(|event| pending.get(&event.at.partition).is_some_and(|range| range.contains(&event.offset)));
-        let held = cut::held_back(&window.events, choice.watermark_ms);
-        window.retain(|event| held.get(&event.at.partition).is_none_or(|first| event.offset < *first));
+        let mut window = self.load(changelog, projection, &selections).await?;
+        window.retain(|at| main.offsets.get(at).unwrap_or(Offset::MIN)..ends.get(at).unwrap_or(Offset::MIN));
+        let held = cut::held_back(&window.events, |topic| watermarks[topic]);
+        window.retain(|at| Offset::MIN..held.get(at).unwrap_or(Offset::MAX));
 
+        let advancing: BTreeSet<&TopicPartition> =
+            window.events.chunk_by(|a, b| a.at == b.at).map(|run| &run[0].at).collect();
         let mut offsets = main.offsets.clone();
-        for (at, end) in ends.iter().filter(|(at, _)| at.topic == *topic) {
-            let unread =
-                queues.get(&at.partition).and_then(|queue| queue.segments.front()).map(|(_, segment)| segment.first);
-            let cut = held.get(&at.partition).copied().or(unread);
+        for (at, end) in ends.iter().filter(|(at, _)| watermarks.contains_key(&*at.topic)) {
+            let unread = queues[&at.topic][&at.partition].segments.front().map(|(_, segment)| segment.first);
+            let cut = held.get(&at).or(unread);
             // A cut before a partition's first event says no more than none.
-            if cut.is_none() || window.events.iter().any(|event| event.at.partition == at.partition) {
+            if cut.is_none() || advancing.contains(&at) {
                 offsets.raise(&at, cut.unwrap_or(end));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::change::{Event, Offset, Op};
+use crate::change::{Event, Offset, Offsets, Op};
 
 const SEGMENT_ROWS: u32 = 1024;
 
@@ -95,14 +95,15 @@ pub fn choose<'a, T>(queues: &mut BTreeMap<i32, Queue<'a, T>>, budget_bytes: usi
     Choice { segments, watermark_ms: queues.values().filter_map(Queue::frontier).min().unwrap_or(i64::MAX) }
 }
 
-/// For each partition, the offset of its first event past the watermark.
-pub fn held_back(events: &[Event], watermark_ms: i64) -> BTreeMap<i32, Offset> {
-    let mut first = BTreeMap::new();
-    for event in events.iter().filter(|event| time_ms(event) > watermark_ms) {
-        first
-            .entry(event.at.partition)
-            .and_modify(|offset: &mut Offset| *offset = event.offset.min(*offset))
-            .or_insert(event.offset);
+/// For each partition, the offset of its first event past its topic's watermark.
+pub fn held_back(events: &[Event], watermark_ms: impl Fn(&str) -> i64) -> Offsets {
+    let mut first = Offsets::default();
+    for run in events.chunk_by(|a, b| a.at == b.at) {
+        let (at, watermark_ms) = (&run[0].at, watermark_ms(&run[0].at.topic));
+        let past = run.iter().filter(|event| time_ms(event) > watermark_ms).map(|event| event.offset);
+        if let Some(offset) = past.chain(first.get(at)).min() {
+            first.set(at, offset);
+        }
     }
     first
 }

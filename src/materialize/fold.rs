@@ -65,7 +65,7 @@ pub struct Rules<'a> {
     pub cleared: bool,
     /// With soft deletes, the columns that a deleted row keeps from before.
     pub kept_by_deletes: Option<&'a [usize]>,
-    pub ranks: Option<Ranks>,
+    pub ranks: Option<&'a mut Ranks>,
     /// Deletes that the connector has sent before, in ascending order.
     pub replayed_deletes: &'a [usize],
     /// Whether to note each deleted row, which only a key change needs.

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use roaring::RoaringBitmap;
 
 use super::index::Identity;
+use super::needed::{Deletes, NeededEvents, Place};
 use crate::change::{Event, Key, Offsets, Op, Position};
 use crate::changelog::{self, Projection};
 use crate::error::Result;
@@ -23,63 +24,92 @@ pub struct History<'a> {
 }
 
 impl History<'_> {
-    /// Where the events are that `pick` wants, among those from `since_ms` on. It reads no column but the key's.
-    pub async fn search(&self, since_ms: i64, mut pick: impl FnMut(&Event, Option<Key>) -> bool) -> Result<Found> {
+    /// Shows `visit` each applied event from `since_ms` on, with its key and its place among the files that it returns.
+    /// It reads no column but the key's.
+    async fn scan(&self, since_ms: i64, mut visit: impl FnMut(&Event, Option<Key>, Place)) -> Result<Vec<Arc<Entry>>> {
         let key = if self.identity.is_key { self.identity.columns.as_slice() } else { &[] };
-        let (projection, mut files, mut found) =
-            (Projection::new(self.changelog, key)?, changelog::files_in_order(self.changelog).await?, Found::new());
+        let (projection, mut files) =
+            (Projection::new(self.changelog, key)?, changelog::files_in_order(self.changelog).await?);
         files.retain(|file| changelog::latest_ms(self.changelog, file).is_none_or(|latest| latest >= since_ms));
         let offset_id = self.changelog.schema().field_id_by_name(changelog::rows::OFFSET).unwrap_or_default();
         let furthest = self.cut.iter().map(|(_, offset)| offset).max().unwrap_or(0);
         files.retain(|file| file.integer_bounds(offset_id).is_none_or(|(first, _)| first < furthest));
-        for file in &files {
-            let (mut reader, mut positions, mut picked) =
-                (projection.open(self.changelog, file, Selection::All).await?, 0.., RoaringBitmap::new());
+        for (index, file) in files.iter().enumerate() {
+            let (mut reader, mut positions) = (projection.open(self.changelog, file, Selection::All).await?, 0..);
             while let Some((events, arrays)) = projection.next(&mut reader).await? {
                 let keys = self.identity.hash(&arrays);
                 for ((row, event), position) in events.iter().enumerate().zip(&mut positions) {
-                    let counts = *event.at.topic == *self.topic
+                    if *event.at.topic == *self.topic
                         && self.cut.passed(&event.at, event.offset)
-                        && event.stamp().ts_ms >= since_ms;
-                    if counts && pick(event, keys.get(row).copied()) {
-                        picked.insert(position);
+                        && event.stamp().ts_ms >= since_ms
+                    {
+                        visit(event, keys.get(row).copied(), (index, position));
                     }
                 }
             }
-            found.push((file.clone(), picked));
         }
-        Ok(found)
+        Ok(files)
     }
 
-    /// The later events of `keys`, and of the keys that those rows moved to.
-    /// `counts` leaves events out, and `deletes` are the positions of the late deletes.
-    pub async fn of_keys(
-        &self,
-        since_ms: i64,
-        mut keys: HashSet<Key>,
-        mut deletes: HashSet<Position>,
-        counts: impl Fn(&Event) -> bool,
-    ) -> Result<Found> {
+    /// Where the events are that `pick` wants, among those from `since_ms` on.
+    pub async fn search(&self, since_ms: i64, mut pick: impl FnMut(&Event, Option<Key>) -> bool) -> Result<Found> {
+        let mut picked: Vec<RoaringBitmap> = Vec::new();
+        let note = |event: &Event, key, (file, position): Place| {
+            if pick(event, key) {
+                picked.resize_with(picked.len().max(file + 1), RoaringBitmap::new);
+                picked[file].insert(position);
+            }
+        };
+        Ok(self.scan(since_ms, note).await?.into_iter().zip(picked).collect())
+    }
+
+    /// The later events that decide the rows of the late events' keys, and of the keys that those rows moved to.
+    ///
+    /// `counts` leaves events out. Of the others only those are kept that a row still depends on, so a key with millions
+    /// of events costs as much as one with a few.
+    pub async fn of_keys(&self, late: LateEvents, deletes: Deletes, counts: impl Fn(&Event) -> bool) -> Result<Found> {
+        let LateEvents { since_ms, mut keys, mut delete_positions, mut move_positions } = late;
         loop {
-            let known = keys.len();
-            let mut lacking: Vec<(Position, Key)> = Vec::new();
-            let pick = |event: &Event, key: Option<Key>| {
-                let Some(key) = key.filter(|_| counts(event)) else { return false };
-                let is_wanted = keys.contains(&key);
-                match (event.op, event.position) {
-                    (Op::Delete, Some(position)) if is_wanted => drop(deletes.insert(position)),
-                    (Op::Create, Some(position)) if !is_wanted && event.unavailable.is_some() => {
-                        lacking.push((position, key))
-                    }
-                    _ => {}
+            let known = (keys.len(), move_positions.len());
+            let (mut needed, mut moves) = (HashMap::<(Key, i32), NeededEvents>::new(), Vec::new());
+            let note = |event: &Event, key: Option<Key>, place| {
+                let Some(key) = key.filter(|_| counts(event)) else { return };
+                // An insert lacks a value only when it is half of a key change, whose delete has the same position.
+                if event.op == Op::Create && event.unavailable.is_some() {
+                    moves.extend(event.position.map(|position| (position, key)));
                 }
-                is_wanted
+                if keys.contains(&key) {
+                    let moved_at = event.position.filter(|own| event.op == Op::Delete && move_positions.contains(own));
+                    delete_positions.extend(moved_at);
+                    needed.entry((key, event.at.partition)).or_default().push(
+                        event,
+                        place,
+                        moved_at.is_some(),
+                        deletes,
+                    );
+                }
             };
-            let found = self.search(since_ms, pick).await?;
-            keys.extend(lacking.into_iter().filter(|(position, _)| deletes.contains(position)).map(|(_, key)| key));
-            if keys.len() == known {
+            let files = self.scan(since_ms, note).await?;
+            move_positions.extend(moves.iter().map(|(position, _)| *position));
+            keys.extend(
+                moves.into_iter().filter(|(position, _)| delete_positions.contains(position)).map(|(_, key)| key),
+            );
+            if (keys.len(), move_positions.len()) == known {
+                let mut found: Found = files.into_iter().map(|file| (file, RoaringBitmap::new())).collect();
+                for (file, position) in needed.into_values().flat_map(|events| events.into_places(deletes)) {
+                    found[file].1.insert(position);
+                }
                 return Ok(found);
             }
         }
     }
+}
+
+/// What is known of the late events in a cut.
+pub struct LateEvents {
+    pub since_ms: i64,
+    pub keys: HashSet<Key>,
+    pub delete_positions: HashSet<Position>,
+    /// The positions of the cut's inserts that take values from a deleted row.
+    pub move_positions: HashSet<Position>,
 }

@@ -2,7 +2,7 @@
 //!
 //! An entry is believed only while its file is in the table and its position is not deleted, so a stale one does no harm.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -11,7 +11,7 @@ use roaring::RoaringBitmap;
 use super::entries::{Entries, IndexBudget, Location};
 use crate::change::{Column, Key, hash_keys, hash_rows};
 use crate::error::Result;
-use crate::table::{Contents, LiveRows, Slot, Table};
+use crate::table::{Contents, Landed, LiveRows, Slot, Table};
 
 /// The columns that tell a table's rows apart.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,11 +41,18 @@ impl Identity {
     }
 }
 
+const WHOLE_FILE: u32 = u32::MAX;
+
 pub struct KeyIndex {
     pub identity: Identity,
     pub live: LiveRows,
     entries: Entries,
-    indexed: BTreeSet<Slot>,
+    /// For each file, the position before which its rows are in the index.
+    indexed: BTreeMap<Slot, u32>,
+    /// The snapshot that it equals, if it has followed one to the end.
+    snapshot_id: Option<i64>,
+    /// Only a failure of local disk can leave it half updated. Errors of the store and the catalog leave it whole.
+    is_broken: bool,
 }
 
 fn is_live(live: &LiveRows, location: Location) -> bool {
@@ -54,62 +61,93 @@ fn is_live(live: &LiveRows, location: Location) -> bool {
 
 impl KeyIndex {
     pub fn new(identity: Identity, budget: &Arc<IndexBudget>) -> Self {
-        Self { identity, live: LiveRows::default(), entries: Entries::new(budget), indexed: BTreeSet::new() }
+        let (live, indexed) = Default::default();
+        Self { identity, live, entries: Entries::new(budget), indexed, snapshot_id: None, is_broken: false }
     }
 
-    /// Follows whatever anyone committed, by reading the keys of the files that are new. After an error, drop the index.
+    pub fn serves(&self, identity: &Identity) -> bool {
+        !self.is_broken && self.identity.hashes_like(identity)
+    }
+
+    /// Follows whatever anyone committed, by reading the keys of the files that are new. After an error it goes on from there.
     pub async fn catch_up(&mut self, table: &Table, contents: &Contents) -> Result<()> {
-        self.live.advance(table, contents).await?;
-        self.indexed.retain(|slot| self.live.files.contains_key(slot));
+        let head = table.head().map(|head| head.snapshot_id());
+        if head.is_some() && head == self.snapshot_id {
+            return Ok(());
+        }
+        self.snapshot_id = None;
+        let mut live = self.live.clone();
+        live.advance(table, contents).await?;
+        self.live = live;
+        self.indexed.retain(|slot, _| self.live.files.contains_key(slot));
         if self.indexed.is_empty() {
             self.entries.clear();
             self.entries.expect(self.live.files.values().map(|file| file.live_rows() as usize).sum());
         }
-        let new: Vec<Slot> = self.live.files.keys().filter(|slot| !self.indexed.contains(slot)).copied().collect();
         let mut rows = Vec::new();
+        let read = self.read_new_files(table, &mut rows).await;
+        self.insert(&mut rows).and(read)?;
+        self.snapshot_id = head;
+        Ok(())
+    }
+
+    /// What is left in `rows` counts as indexed, and is for the caller to insert.
+    async fn read_new_files(&mut self, table: &Table, rows: &mut Vec<(Key, Location)>) -> Result<()> {
+        let new: Vec<Slot> =
+            self.live.files.keys().filter(|slot| self.indexed.get(slot) != Some(&WHOLE_FILE)).copied().collect();
         for slot in new {
-            let file = &self.live.files[&slot];
+            let mut file = self.live.files[&slot].clone();
+            file.deleted.insert_range(0..self.indexed.get(&slot).copied().unwrap_or(0));
             let (mut reader, mut positions) =
                 (file.open(table, &self.identity.columns).await?, file.live_positions().into_iter());
             while let Some(arrays) = reader.next().await? {
                 let keys = self.identity.hash(&arrays).into_iter();
                 rows.extend(keys.zip(&mut positions).map(|(key, position)| (key, Location { slot, position })));
+                self.indexed.extend(
+                    rows.last().filter(|(_, last)| last.slot == slot).map(|(_, last)| (slot, last.position + 1)),
+                );
                 if rows.len() >= self.entries.batch_rows() {
-                    self.insert(&mut rows)?;
+                    self.insert(rows)?;
                 }
             }
-            self.indexed.insert(slot);
+            self.indexed.insert(slot, WHOLE_FILE);
         }
-        self.insert(&mut rows)
+        Ok(())
     }
 
     /// Follows a commit of our own, whose keys need no reading. `gone` are keys that it deleted for good.
     pub fn accept(
         &mut self,
-        contents: &Contents,
+        landed: &Landed,
         deleted: &BTreeMap<Slot, RoaringBitmap>,
         written: Vec<(String, Vec<Key>)>,
         gone: &[Key],
     ) -> Result<()> {
-        self.live.accept(contents, deleted);
+        self.live.accept(&landed.contents, deleted);
         gone.iter().for_each(|key| self.entries.remove_if(key, |location| !is_live(&self.live, location)));
         for (path, keys) in written {
             let Some(slot) = self.live.slot_of(&path) else { continue };
             self.insert(
                 &mut keys.into_iter().zip(0..).map(|(key, position)| (key, Location { slot, position })).collect(),
             )?;
-            self.indexed.insert(slot);
+            self.indexed.insert(slot, WHOLE_FILE);
         }
+        // Files that were copied without their deleted rows are still to be read.
+        self.indexed.retain(|slot, _| self.live.files.contains_key(slot));
+        self.snapshot_id = (self.indexed.len() == self.live.files.len()).then_some(landed.snapshot_id);
         Ok(())
     }
 
     /// Leaves `rows` empty.
     fn insert(&mut self, rows: &mut Vec<(Key, Location)>) -> Result<()> {
-        self.entries.insert_all(rows, |location| is_live(&self.live, location)).map(|()| rows.clear())
+        let inserted = self.entries.insert_all(rows, |location| is_live(&self.live, location));
+        self.is_broken |= inserted.is_err();
+        rows.clear();
+        inserted
     }
 
     /// Every live row of each key, with the key's place in `keys`, in the order of those places.
     pub fn find(&mut self, keys: &[Key]) -> Result<Vec<(usize, Location)>> {
-        self.entries.find(keys, |location| is_live(&self.live, location))
+        self.entries.find(keys, |location| is_live(&self.live, location)).inspect_err(|_| self.is_broken = true)
     }
 }

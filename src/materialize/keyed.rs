@@ -1,6 +1,6 @@
 //! Applies one cut to a table with a key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
@@ -10,16 +10,20 @@ use hashbrown::HashMap;
 use iceberg::spec::Struct;
 
 use super::assemble::{Assembler, Stored};
-use super::deletes::remove_rows;
+use super::deletes::{Touched, remove_rows};
 use super::entries::Location;
 use super::fold::{self, Change, Prior, Ranks, Rules, Source, Version};
+use super::history::LateEvents;
 use super::index::KeyIndex;
+use super::needed::Deletes;
 use super::order::{self, Admission};
 use super::round::{Draft, Round};
-use crate::change::{Key, Op, Origin, render};
+use crate::change::{Event, FoldMemory, Key, Op, Origin, render};
 use crate::changelog::Window;
-use crate::config::{DELETED_COLUMN, DeleteFormat, MetadataColumn};
+use crate::config::{DELETED_COLUMN, DeleteFormat, MetadataColumn, TableSettings};
 use crate::error::Result;
+use crate::safeguard::Safeguard;
+use crate::stored_state::positions;
 use crate::table::delete_files::write_keys;
 use crate::table::{Scope, TableWriter};
 
@@ -27,79 +31,141 @@ use crate::table::{Scope, TableWriter};
 const FIRST_CHUNK_ROWS: usize = 128;
 const MAX_CHUNK_ROWS: usize = 8192;
 
+/// One topic's share of a cut.
+struct TopicEvents {
+    /// The indexes of the events that apply, in order.
+    order: Vec<usize>,
+    replayed_deletes: Vec<usize>,
+    /// Whether a truncate removes all rows that the topic has in the table.
+    is_truncated: bool,
+}
+
 impl Round<'_> {
+    /// Each topic is ordered and folded by itself. Their changes then go into the same files.
     pub async fn apply_keyed(&mut self, window: &mut Window) -> Result<Draft> {
         let mut keys = window.per_event(0, |arrays| Ok(self.identity.hash_row(arrays)))?;
-        let mut admission = order::admit(&window.events, Some(&keys), &self.memory);
-        let order = self.with_overtaking_events(window, &mut keys, &admission).await?;
-        let cleared = !admission.barriers.is_empty();
-        let mut draft = self.draft(cleared, std::mem::take(&mut admission.memory)).await?;
+        let mut topics = BTreeMap::new();
+        for (topic, events) in window.by_topic() {
+            let before = self.memory.remove(&topic).unwrap_or_default();
+            let mut admission = order::admit(&window.events, events, Some(&keys), &before);
+            let order = self.with_overtaking_events(window, &mut keys, &topic, &before, &mut admission).await?;
+            let Admission { mut replayed_deletes, barriers, memory, .. } = admission;
+            replayed_deletes.sort_unstable();
+            self.memory.insert(topic.clone(), memory);
+            topics.insert(topic, TopicEvents { order, replayed_deletes, is_truncated: !barriers.is_empty() });
+        }
+        let truncated: BTreeSet<&str> =
+            topics.iter().filter(|(_, own)| own.is_truncated).map(|(topic, _)| &**topic).collect();
+        let mut draft = self.draft(!truncated.is_empty() && !self.settings.keyed_by_topic());
+        if !truncated.is_empty() && !draft.cleared {
+            draft.deleted = self.rows_of_topics(&truncated).await?;
+        }
+        let mut ranks = self.ranks(window, &keys, &truncated).await?;
+        let changes = self.fold_topics(window, &keys, &topics, ranks.as_mut());
+        let old_rows =
+            if draft.cleared { Vec::new() } else { self.remove_old_rows(window, &changes, &mut draft).await? };
+        self.write_rows(window, &changes, &old_rows, &mut draft).await?;
+        draft.gone = changes.iter().filter(|change| change.row == Prior::Absent).map(|change| change.key).collect();
+        Ok(draft)
+    }
 
-        let ranks = self.ranks(window, &keys, cleared).await?;
+    fn fold_topics(
+        &self,
+        window: &Window,
+        keys: &[Key],
+        topics: &BTreeMap<Arc<str>, TopicEvents>,
+        mut ranks: Option<&mut Ranks>,
+    ) -> Vec<Change> {
         let is_own = |name: &str| {
             name == DELETED_COLUMN || self.settings.metadata_columns.iter().any(|fact| fact.column_name() == name)
         };
         let kept: Vec<usize> = (0..self.columns.len())
             .filter(|at| !self.identity.places.contains(at) && !is_own(&self.columns[*at].name))
             .collect();
-        admission.replayed_deletes.sort_unstable();
         let mut by_name: HashMap<&str, usize> =
             self.columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
         // Events name the columns that they lack as those were called then.
         by_name.extend(self.settings.renamed.iter().filter_map(|(old, new)| {
             Some((old.as_str(), self.columns.iter().position(|column| column.name == *new)?))
         }));
-        let rules = Rules {
-            columns: &by_name,
-            cleared,
-            kept_by_deletes: self.settings.soft_deletes.then_some(&kept),
-            ranks,
-            replayed_deletes: &admission.replayed_deletes,
-            notes_departures: window.events.iter().any(|event| event.op == Op::Create && event.unavailable.is_some()),
+        let notes_departures = window.events.iter().any(|event| event.op == Op::Create && event.unavailable.is_some());
+        let folds = topics.values().map(|topic| {
+            let rules = Rules {
+                columns: &by_name,
+                cleared: topic.is_truncated,
+                kept_by_deletes: self.settings.soft_deletes.then_some(&kept),
+                ranks: ranks.as_deref_mut(),
+                replayed_deletes: &topic.replayed_deletes,
+                notes_departures,
+            };
+            fold::fold(&window.events, keys, &topic.order, rules).changes
+        });
+        let join = |mut all: Vec<Change>, mut more: Vec<Change>| {
+            all.append(&mut more);
+            all
         };
-        let changes = fold::fold(&window.events, &keys, &order, rules).changes;
-        let old_rows = if cleared { Vec::new() } else { self.remove_old_rows(window, &changes, &mut draft).await? };
-        self.write_rows(window, &changes, &old_rows, &mut draft).await?;
-        draft.gone = changes.iter().filter(|change| change.row == Prior::Absent).map(|change| change.key).collect();
-        Ok(draft)
+        folds.reduce(join).unwrap_or_default()
     }
 
     /// The order of the admitted events, with the applied ones that a late event or a late truncate must not undo.
     async fn with_overtaking_events(
-        &mut self,
+        &self,
         window: &mut Window,
         keys: &mut Vec<Key>,
-        admission: &Admission,
+        topic: &str,
+        before: &FoldMemory,
+        admission: &mut Admission,
     ) -> Result<Vec<usize>> {
-        let late: Vec<usize> = order::late(&window.events, &admission.events, &self.memory).collect();
+        let late: Vec<usize> = order::late(&window.events, &admission.events, before).collect();
+        let late_events = || late.iter().map(|at| &window.events[*at]);
+        let moves = window.events.iter().filter(|event| event.op == Op::Create && event.unavailable.is_some());
+        let summary = late_events().map(|event| event.stamp().ts_ms).min().map(|since_ms| LateEvents {
+            since_ms,
+            keys: late.iter().map(|at| keys[*at]).collect(),
+            delete_positions: late_events()
+                .filter(|event| event.op == Op::Delete)
+                .filter_map(|event| event.position)
+                .collect(),
+            move_positions: moves.filter_map(|event| event.position).collect(),
+        });
+        let deletes = match self.settings {
+            TableSettings { order_by: Some(_), .. } => Deletes::ByVersion,
+            TableSettings { soft_deletes: true, .. } => Deletes::KeepValues,
+            _ => Deletes::RemoveRows,
+        };
+        let trimmed_ms = self.changelog.state()?.trimmed_ms.filter(|_| Safeguard::LastPositions.holds());
+        if let Some(late) =
+            summary.as_ref().filter(|late| trimmed_ms >= Some(late.since_ms) && deletes != Deletes::ByVersion)
+        {
+            let trimmed = positions::last_events(self.table, &late.keys, late.since_ms, self.cut).await?;
+            admission.events.retain(|at| {
+                let event = &window.events[*at];
+                !trimmed
+                    .get(&keys[*at])
+                    .is_some_and(|last| last.at != event.at && event.stamp().is_older_than(&last.stamp))
+            });
+        }
         // An envelope's tombstone has no place in the source's order, and its delete has done its work.
-        let counts = |event: &crate::change::Event| {
+        let counts = |event: &Event| {
             event.op != Op::Truncate
                 && (event.op != Op::Tombstone || self.profile.records != Origin::Envelope)
                 && order::survives(event, &admission.barriers, &admission.memory)
         };
-        let found = match late.iter().map(|at| window.events[*at].stamp().ts_ms).min() {
-            _ if !admission.barriers.is_empty() => self.survivors(&admission.barriers, counts).await?,
-            Some(since_ms) => {
-                let deletes = late
-                    .iter()
-                    .filter(|at| window.events[**at].op == Op::Delete)
-                    .filter_map(|at| window.events[*at].position)
-                    .collect();
-                self.history().of_keys(since_ms, late.iter().map(|at| keys[*at]).collect(), deletes, counts).await?
-            }
+        let found = match summary {
+            _ if !admission.barriers.is_empty() => self.survivors(topic, before, &admission.barriers, counts).await?,
+            Some(late) => self.history(topic).of_keys(late, deletes, counts).await?,
             None => Vec::new(),
         };
-        let new = window.events.len();
+        let (new, admitted) = (window.events.len(), std::mem::take(&mut admission.events));
         self.load(window, &found).await?;
         if window.events.len() == new {
-            return Ok(admission.events.clone());
+            return Ok(admitted);
         }
         keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
-        Ok(order::merge(&window.events, admission.events.iter().copied().chain(new..window.events.len())))
+        Ok(order::merge(&window.events, admitted.into_iter().chain(new..window.events.len())))
     }
 
-    async fn ranks(&mut self, window: &Window, keys: &[Key], cleared: bool) -> Result<Option<Ranks>> {
+    async fn ranks(&mut self, window: &Window, keys: &[Key], truncated: &BTreeSet<&str>) -> Result<Option<Ranks>> {
         let Some(place) = self.columns.iter().position(|column| Some(&column.name) == self.settings.order_by.as_ref())
         else {
             return Ok(None);
@@ -131,9 +197,12 @@ impl Round<'_> {
             }
         }
         let mut stored = HashMap::new();
-        if !cleared {
+        let has_row = |(event, _): &(&Event, &Key)| !truncated.contains(&*event.at.topic);
+        let keys: Vec<Key> = window.events.iter().zip(keys).filter(has_row).map(|(_, key)| *key).collect();
+        if !keys.is_empty() {
             let (table, identity) = (self.table, self.identity);
-            let (batches, places) = Stored::Indexed(self.index().await?).read(table, identity, keys, &[column]).await?;
+            let (batches, places) =
+                Stored::Indexed(self.index().await?).read(table, identity, &keys, &[column]).await?;
             let ranks: Vec<Vec<Option<Vec<u8>>>> =
                 batches.iter().map(|arrays| encode(&arrays[0])).collect::<Result<_>>()?;
             stored.extend(places.into_iter().filter_map(|(key, (batch, row))| Some((key, ranks[batch][row].clone()?))));
@@ -157,7 +226,7 @@ impl Round<'_> {
                 .map(|place| window.gather(*place, events.iter().copied()))
                 .collect::<Result<Vec<_>>>()
         };
-        if changes.is_empty() || self.contents.data().next().is_none() {
+        if (changes.is_empty() && draft.deleted.is_empty()) || self.contents.data().next().is_none() {
             return Ok(Vec::new());
         }
         let needs_old_values = changes
@@ -167,7 +236,9 @@ impl Round<'_> {
             .flat_map(|(_, sources)| sources)
             .any(|source| matches!(source, Source::Stored(_)));
         let spec = table.metadata().default_partition_spec();
-        if format == DeleteFormat::Equality && spec.fields().is_empty() && self.index.is_none() && !needs_old_values {
+        // A truncate rewrites files here, and equality deletes do not reach files of their own commit.
+        let deletes_by_key = format == DeleteFormat::Equality && draft.deleted.is_empty();
+        if deletes_by_key && spec.fields().is_empty() && self.index.is_none() && !needs_old_values {
             let keys = key_values(&mut changes.iter())?;
             draft.edit.added.push(write_keys(table, &identity.columns, &keys, spec.spec_id(), &Struct::empty()).await?);
             return Ok(Vec::new());
@@ -177,7 +248,7 @@ impl Round<'_> {
         found
             .iter()
             .for_each(|(_, location)| _ = draft.deleted.entry(location.slot).or_default().insert(location.position));
-        if format != DeleteFormat::Equality {
+        if !deletes_by_key {
             return remove_rows(table, &index.live, &draft.deleted, format, &mut draft.edit).await.map(|()| found);
         }
         for (file, own) in by_partition(index, &found) {
@@ -200,7 +271,12 @@ impl Round<'_> {
     ) -> Result<()> {
         let mut rows: Vec<(usize, &Version)> =
             changes.iter().enumerate().filter_map(|(at, change)| Some((at, version_of(change)?))).collect();
+        let topic_of = |(_, version): &(usize, &Version)| &*window.events[version.event].at.topic;
         rows.sort_unstable_by_key(|(_, version)| version.event);
+        // Past events are looked up by topic, so each chunk has the rows of one.
+        if self.settings.keyed_by_topic() {
+            rows.sort_by_key(topic_of);
+        }
         let mut replaced: Vec<Option<Location>> = vec![None; changes.len()];
         old_rows
             .iter()
@@ -215,12 +291,14 @@ impl Round<'_> {
         let mut writer = TableWriter::new(self.table, self.table.schema().clone(), row_ids.is_some())?;
         let regroups = self.table.arranges_rows();
         let (mut done, mut chunk_rows) = (0, FIRST_CHUNK_ROWS);
-        let history = self.history();
+        let history = self.history("");
         let stored = self.index.as_mut().filter(|_| !draft.cleared).map_or(Stored::Nothing, Stored::Indexed);
         let mut assembler =
             Assembler { table: self.table, columns: self.columns, history, window, stored, unfilled: BTreeMap::new() };
         let (mut pending, mut pending_keys, mut pending_bytes) = (Vec::new(), Vec::new(), 0);
         while let Some(chunk) = rows[done..].chunks(chunk_rows).next() {
+            assembler.history.topic = topic_of(&chunk[0]);
+            let chunk = &chunk[..chunk.partition_point(|row| topic_of(row) == assembler.history.topic)];
             let mut arrays = assembler.rows(&chunk.iter().map(|(_, version)| *version).collect::<Vec<_>>()).await?;
             if let Some(ids) = &row_ids {
                 // A null sequence number is inherited from this commit.
@@ -249,19 +327,20 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// The positions of one topic's rows in a table that several share.
-    pub async fn rows_of_topic(&mut self) -> Result<super::deletes::Touched> {
+    /// The positions of these topics' rows in a table that several share.
+    async fn rows_of_topics(&mut self, topics: &BTreeSet<&str>) -> Result<Touched> {
         let column: Vec<_> =
             self.columns.iter().filter(|column| column.name == MetadataColumn::Topic.column_name()).cloned().collect();
-        let (table, topic, mut touched) = (self.table, self.topic, BTreeMap::new());
+        let (table, mut touched) = (self.table, Touched::new());
         for (slot, file) in &self.index().await?.live.files {
-            let topics = file.open(table, &column).await?.collect().await?;
-            let own =
-                topics[0].as_string::<i32>().iter().zip(file.live_positions()).filter(|(name, _)| *name == Some(topic));
-            touched.extend(
-                Some((*slot, own.map(|(_, position)| position).collect::<roaring::RoaringBitmap>()))
-                    .filter(|(_, positions)| !positions.is_empty()),
-            );
+            let (mut reader, mut positions) = (file.open(table, &column).await?, file.live_positions().into_iter());
+            while let Some(arrays) = reader.next().await? {
+                for (topic, position) in arrays[0].as_string::<i32>().iter().zip(&mut positions) {
+                    if topic.is_some_and(|topic| topics.contains(topic)) {
+                        touched.entry(*slot).or_default().insert(position);
+                    }
+                }
+            }
         }
         Ok(touched)
     }

@@ -10,33 +10,28 @@ use super::fold::{Bag, fold_bag};
 use super::history::Found;
 use super::order::{self, Admission};
 use super::round::{Draft, Round};
-use crate::change::{Event, Key, Op, PartitionMark, Stamp, hash_keys};
+use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, Stamp, hash_keys};
 use crate::changelog::Window;
 use crate::error::Result;
 use crate::table::TableWriter;
-
-/// Early deletes are stored with each snapshot. Aligned cuts leave few; a table whose old rows never came leaves any number.
-const MAX_EARLY_DELETES: usize = 1000;
 
 /// The hash of each value that is not null.
 type Cells = Vec<Option<Key>>;
 
 impl Round<'_> {
     pub async fn apply_keyless(&mut self, window: &mut Window) -> Result<Draft> {
-        let mut admission = order::admit(&window.events, None, &self.memory);
-        let (order, rows) = self.events_to_apply(window, &admission).await?;
+        // Only a key can tell the rows of several topics apart, so the cut has one topic at most.
+        let Some((topic, events)) = window.by_topic().pop_first() else { return Ok(Draft::default()) };
+        let mut before = self.memory.remove(&topic).unwrap_or_default();
+        let mut early = std::mem::take(&mut before.early_deletes);
+        let admission = order::admit(&window.events, events, None, &before);
+        let (order, rows) = self.events_to_apply(window, &topic, &before, &admission).await?;
         let cleared = !admission.barriers.is_empty();
-        let mut early = std::mem::take(&mut admission.memory.early_deletes);
         early.retain(|_| !cleared);
-        let mut draft = self.draft(cleared, admission.memory).await?;
+        let mut draft = self.draft(cleared);
 
-        let applied = self
-            .memory
-            .partitions
-            .values()
-            .map(|mark| mark.newest)
-            .max()
-            .filter(|_| !cleared && draft.memory.partitions.len() > 1);
+        let newest = before.partitions.values().map(|mark| mark.newest).max();
+        let applied = newest.filter(|_| !cleared && admission.memory.partitions.len() > 1);
         let mut bag = fold_bag(&window.events, &rows, &order, &mut early, applied);
         if !cleared && !bag.deletes.is_empty() {
             self.take_equal_rows(&rows, &mut bag, &mut draft).await?;
@@ -57,7 +52,7 @@ impl Round<'_> {
             ));
         }
         early.extend(bag.deletes.iter().map(|at| (rows[*at], window.events[*at].stamp())));
-        draft.memory.early_deletes = early.split_off(early.len().saturating_sub(MAX_EARLY_DELETES));
+        self.memory.insert(topic, FoldMemory { early_deletes: early, ..admission.memory });
 
         let mut writer = TableWriter::new(self.table, self.table.schema().clone(), false)?;
         if !bag.inserts.is_empty() {
@@ -88,13 +83,18 @@ impl Round<'_> {
 
     /// The events to apply, and each event's row: the admitted ones that are no repeats,
     /// with the applied ones that are newer than a late truncate or snapshot.
-    async fn events_to_apply(&self, window: &mut Window, admission: &Admission) -> Result<(Vec<usize>, Vec<Key>)> {
+    async fn events_to_apply(
+        &self,
+        window: &mut Window,
+        topic: &str,
+        before: &FoldMemory,
+        admission: &Admission,
+    ) -> Result<(Vec<usize>, Vec<Key>)> {
         let counts =
             |event: &Event| event.op != Op::Truncate && order::survives(event, &admission.barriers, &admission.memory);
         let is_reached = |event: &&Event| {
             event.op != Op::Read
-                && self
-                    .memory
+                && before
                     .partitions
                     .iter()
                     .any(|(partition, mark)| *partition != event.at.partition && event.stamp() <= mark.newest)
@@ -108,13 +108,14 @@ impl Round<'_> {
             .min();
         let (mut order, mut earlier) = (admission.events.clone(), Vec::new());
         if !admission.barriers.is_empty() {
-            let survivors = self.reload(window, &self.survivors(&admission.barriers, counts).await?).await?;
+            let survivors =
+                self.reload(window, &self.survivors(topic, before, &admission.barriers, counts).await?).await?;
             order = order::merge(&window.events, order.into_iter().chain(survivors));
         } else if let Some(since_ms) = since_ms {
             earlier = self
                 .reload(
                     window,
-                    &self.history().search(since_ms, |event, _| event.op != Op::Read && counts(event)).await?,
+                    &self.history(topic).search(since_ms, |event, _| event.op != Op::Read && counts(event)).await?,
                 )
                 .await?;
         }

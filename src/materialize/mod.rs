@@ -11,6 +11,7 @@ mod index;
 mod keyed;
 mod keyless;
 mod lineage;
+mod needed;
 mod order;
 mod round;
 mod spill;
@@ -31,6 +32,7 @@ use crate::config::{DeleteFormat, Mode, TableSettings};
 use crate::coordinator::setup::check_settings;
 use crate::error::Result;
 use crate::safeguard::Safeguard;
+use crate::stored_state;
 use crate::table::evolve::Evolution;
 use crate::table::profile::Profile;
 use crate::table::schema::can_identify;
@@ -57,6 +59,8 @@ pub struct Materializer {
     index_budget: Arc<IndexBudget>,
     row_ids: RowIds,
     backlog: Backlog,
+    /// The state that it last committed, expanded, which spares reading the state table.
+    expanded: Option<State>,
     /// Inferred columns whose whole numbers in the main table no double holds.
     inexact: BTreeSet<String>,
 }
@@ -94,6 +98,7 @@ impl Materializer {
             index_budget,
             row_ids: RowIds::default(),
             backlog: Backlog::default(),
+            expanded: None,
             inexact: BTreeSet::new(),
         }
     }
@@ -154,16 +159,20 @@ impl Materializer {
             return Ok(Step::Idle);
         }
         check_settings(&self.settings, &profile, &columns)?;
-        match self
-            .backlog
-            .next_cut(&changelog, &state, &columns, &Limits { ends: &ends, kafka_ends, budget_bytes })
-            .await?
+        let state = match self.expanded.take().filter(|known| state.fold_id.is_some() && known.fold_id == state.fold_id)
         {
+            Some(known) => State { fold: known.fold, ..state },
+            None => stored_state::expand(&self.main, state).await?,
+        };
+        let limits =
+            Limits { ends: &ends, kafka_ends, budget_bytes, topics_are_disjoint: self.settings.keyed_by_topic() };
+        match self.backlog.next_cut(&changelog, &state, &columns, &limits).await? {
             Some(cut) => self.apply(&changelog, &profile, state, cut, budget_bytes).await,
-            None => Ok(kafka_ends
-                .iter()
-                .find(|(at, end)| ends.get(at) < Some(*end))
-                .map_or(Step::Idle, |(at, _)| Step::Held(at))),
+            None => {
+                self.expanded = Some(state);
+                let lagging = kafka_ends.iter().find(|(at, end)| ends.get(at) < Some(*end));
+                Ok(lagging.map_or(Step::Idle, |(at, _)| Step::Held(at)))
+            }
         }
     }
 
@@ -215,11 +224,7 @@ impl Materializer {
         let live = LiveRows::load(&self.main, &self.main.contents().await?).await?;
         let mut edit = deletes::convert(&self.main, &live, format).await?;
         edit.state = self.main.state()?;
-        if self.main.commit(&edit).await?.landed()?.is_some() {
-            return Ok(Step::Committed(Vec::new()));
-        }
-        self.main.discard_files(&edit.added).await;
-        Ok(Step::Conflict)
+        Ok(self.main.commit_on_head(edit).await?.map_or(Step::Conflict, |_| Step::Committed(Vec::new())))
     }
 
     /// Makes optional those required columns for which the events bring a null. Returns whether there were any.
@@ -258,12 +263,11 @@ impl Materializer {
         }
         let identity = identity(&columns, &profile.key, &self.settings);
         let format = effective_format(&self.main, profile)?;
-        // The index is taken out, so that an error on the way leaves none that is half updated.
-        let mut index = self.index.take().filter(|index| index.identity.hashes_like(&identity));
-        if index.is_none() && contents.data().next().is_none() && format != DeleteFormat::Equality {
-            index = Some(KeyIndex::new(identity.clone(), &self.index_budget));
+        self.index.take_if(|index| !index.serves(&identity));
+        if self.index.is_none() && contents.data().next().is_none() && format != DeleteFormat::Equality {
+            self.index = Some(KeyIndex::new(identity.clone(), &self.index_budget));
         }
-        if let Some(index) = &mut index {
+        if let Some(index) = &mut self.index {
             index.identity = identity.clone();
             if Safeguard::IndexCatchUp.holds() {
                 index.catch_up(&self.main, &contents).await?;
@@ -278,10 +282,9 @@ impl Materializer {
             columns: &columns,
             identity: &identity,
             format,
-            topic: &cut.topic,
             cut: &state.offsets,
-            memory: state.fold.get(&cut.topic).cloned().unwrap_or_default(),
-            index,
+            memory: &mut state.fold,
+            index: &mut self.index,
             index_budget: &self.index_budget,
             row_ids: &mut self.row_ids,
             budget_bytes,
@@ -291,25 +294,16 @@ impl Materializer {
         } else {
             round.apply_keyless(&mut cut.window).await?
         };
-        let mut index = round.index;
         drop(cut.window);
-        state.fold.insert(cut.topic, draft.memory);
-        draft.edit.state = State {
-            offsets: cut.offsets,
-            applied: Some((changelog.metadata().uuid(), cut.applied)),
-            topic_ids: changelog.state()?.topic_ids,
-            ..state
-        };
-        let Some(contents) = self.main.commit(&draft.edit).await?.landed()? else {
-            self.main.discard_files(&draft.edit.added).await;
-            self.index = index;
-            return Ok(Step::Conflict);
-        };
+        let (applied, topic_ids) = (Some((changelog.metadata().uuid(), cut.applied)), changelog.state()?.topic_ids);
+        let state = State { offsets: cut.offsets, applied, topic_ids, ..state };
+        draft.edit.state = stored_state::bound(&self.main, state.clone()).await?;
+        let Some(landed) = self.main.commit_on_head(draft.edit).await? else { return Ok(Step::Conflict) };
         self.backlog.release(cut.applied);
-        if let Some(index) = &mut index {
-            index.accept(&contents, &draft.deleted, draft.written, &draft.gone)?;
+        self.expanded = landed.edit.state.fold_id.clone().map(|id| State { fold_id: Some(id), ..state });
+        if let Some(index) = &mut self.index {
+            index.accept(&landed, &draft.deleted, draft.written, &draft.gone)?;
         }
-        self.index = index;
         Ok(Step::Committed(draft.warnings))
     }
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, Position, SnapshotMark, SnapshotMemory, Stamp};
+use crate::safeguard::Safeguard;
 
 /// Indexes into `events`: by offset within a partition, and by the source's order across partitions.
 pub fn merge(events: &[Event], chosen: impl Iterator<Item = usize>) -> Vec<usize> {
@@ -61,7 +62,7 @@ pub fn is_superseded(event: &Event, memory: &FoldMemory) -> bool {
         false => stamp.is_older_than(&snapshot.stamp),
     };
     event.op != Op::Tombstone
-        && (memory.truncate.is_some_and(|truncate| stamp.is_older_than(&truncate))
+        && (memory.truncate.is_some_and(|truncate| stamp.is_older_than(&truncate) && Safeguard::TruncateMemory.holds())
             || memory.snapshot.is_some_and(by_snapshot))
 }
 
@@ -74,11 +75,11 @@ pub struct Admission {
     pub memory: FoldMemory,
 }
 
-/// `keys` is none for a table without a key.
-pub fn admit(events: &[Event], keys: Option<&[Key]>, memory: &FoldMemory) -> Admission {
+/// `chosen` are the indexes of one topic's events. `keys` is none for a table without a key.
+pub fn admit(events: &[Event], chosen: Vec<usize>, keys: Option<&[Key]>, memory: &FoldMemory) -> Admission {
     let mut admission =
         Admission { events: Vec::new(), replayed_deletes: Vec::new(), barriers: Vec::new(), memory: memory.clone() };
-    let own_work = without_idle_tombstones(events, keys, memory);
+    let own_work = without_idle_tombstones(events, chosen, keys, memory);
     for at in merge(events, own_work.kept.into_iter()) {
         let (event, memory) = (&events[at], &mut admission.memory);
         let stamp = event.stamp();
@@ -94,7 +95,7 @@ pub fn admit(events: &[Event], keys: Option<&[Key]>, memory: &FoldMemory) -> Adm
         }
         let after_snapshot =
             std::mem::replace(&mut mark.snapshot_ended, keys.is_none() && event.snapshot == SnapshotMark::Last);
-        let is_replay = keys.is_none() && is_replay(event, mark);
+        let is_replay = keys.is_none() && is_replay(event, mark) && Safeguard::ReplayDetection.holds();
         if keys.is_some() && event.op != Op::Tombstone {
             mark.newest = mark.newest.max(stamp);
         }
@@ -132,10 +133,15 @@ struct OwnWork {
 }
 
 /// A tombstone right after the delete of its key has that delete's position, and so changes nothing.
-fn without_idle_tombstones(events: &[Event], keys: Option<&[Key]>, memory: &FoldMemory) -> OwnWork {
+fn without_idle_tombstones(
+    events: &[Event],
+    mut by_offset: Vec<usize>,
+    keys: Option<&[Key]>,
+    memory: &FoldMemory,
+) -> OwnWork {
     let mut last_deleted: BTreeMap<i32, Option<Key>> =
         memory.partitions.iter().map(|(partition, mark)| (*partition, mark.deleted)).collect();
-    let mut by_offset: Vec<usize> = (0..events.len()).collect();
+
     by_offset.sort_by_key(|at| (events[*at].at.partition, events[*at].offset));
     by_offset.retain(|at| {
         let (event, key) = (&events[*at], keys.map(|keys| keys[*at]));

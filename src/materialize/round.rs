@@ -1,8 +1,9 @@
 //! What applying one cut works with, and what it produces, with or without a key.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::deletes::{Touched, remove_rows};
+use super::deletes::Touched;
 use super::entries::IndexBudget;
 use super::history::{Found, History};
 use super::index::{Identity, KeyIndex};
@@ -24,12 +25,12 @@ pub struct Round<'a> {
     pub columns: &'a [Column],
     pub identity: &'a Identity,
     pub format: DeleteFormat,
-    pub topic: &'a str,
-    /// The cut and the memory that the table has now.
+    /// The cut that the table has now.
     pub cut: &'a Offsets,
-    pub memory: FoldMemory,
+    /// By topic, what the fold remembers. Applying the cut brings it up to date.
+    pub memory: &'a mut BTreeMap<Arc<str>, FoldMemory>,
     /// Up to date with `contents`, if there is one.
-    pub index: Option<KeyIndex>,
+    pub index: &'a mut Option<KeyIndex>,
     pub index_budget: &'a Arc<IndexBudget>,
     pub row_ids: &'a mut RowIds,
     pub budget_bytes: usize,
@@ -39,7 +40,7 @@ pub struct Round<'a> {
 #[derive(Default)]
 pub struct Draft {
     pub edit: Edit,
-    pub memory: FoldMemory,
+    /// Whether the commit removes every file that the table has.
     pub cleared: bool,
     pub deleted: Touched,
     pub written: Vec<(String, Vec<Key>)>,
@@ -67,42 +68,42 @@ pub fn placeholder_warning(column: &str) -> String {
 }
 
 impl<'a> Round<'a> {
-    pub fn history(&self) -> History<'a> {
-        History { changelog: self.changelog, topic: self.topic, cut: self.cut, identity: self.identity }
+    pub fn history<'t>(&self, topic: &'t str) -> History<'t>
+    where
+        'a: 't,
+    {
+        History { changelog: self.changelog, topic, cut: self.cut, identity: self.identity }
     }
 
     /// Built on first use: a table that is only ever loaded, or has plain equality deletes, needs none.
     pub async fn index(&mut self) -> Result<&mut KeyIndex> {
-        let index = match self.index.take() {
-            Some(index) => index,
-            None => {
-                let mut index = KeyIndex::new(self.identity.clone(), self.index_budget);
-                index.catch_up(self.table, self.contents).await.map(|()| index)?
-            }
-        };
-        Ok(self.index.insert(index))
+        let is_new = self.index.is_none();
+        let index = self.index.get_or_insert_with(|| KeyIndex::new(self.identity.clone(), self.index_budget));
+        if is_new {
+            index.catch_up(self.table, self.contents).await?;
+        }
+        Ok(index)
     }
 
     pub async fn load(&self, window: &mut Window, found: &Found) -> Result<()> {
         window.load(self.changelog, &Projection::new(self.changelog, self.columns)?, found).await
     }
 
-    /// A draft that starts by taking out the topic's rows, if it is `cleared`.
-    pub async fn draft(&mut self, cleared: bool, memory: FoldMemory) -> Result<Draft> {
-        let mut draft = Draft { cleared, memory, ..Draft::default() };
-        if cleared && self.settings.keyed_by_topic() {
-            let (table, format) = (self.table, self.format);
-            draft.deleted = self.rows_of_topic().await?;
-            remove_rows(table, &self.index().await?.live, &draft.deleted, format, &mut draft.edit).await?;
-        } else if cleared {
-            draft.edit.removed.extend(self.contents.files().cloned());
-        }
-        Ok(draft)
+    /// A draft that starts by removing every file, if the table is `cleared`.
+    pub fn draft(&self, cleared: bool) -> Draft {
+        let removed = self.contents.files().filter(|_| cleared).cloned().collect();
+        Draft { cleared, edit: Edit { removed, ..Edit::default() }, ..Draft::default() }
     }
 
     /// The applied events that a late truncate must not remove: the table is emptied, and they are folded again.
-    pub async fn survivors(&self, barriers: &[Barrier], counts: impl Fn(&Event) -> bool) -> Result<Found> {
-        let Some(barrier) = barriers.last().filter(|barrier| barrier.is_late(&self.memory)) else {
+    pub async fn survivors(
+        &self,
+        topic: &str,
+        before: &FoldMemory,
+        barriers: &[Barrier],
+        counts: impl Fn(&Event) -> bool,
+    ) -> Result<Found> {
+        let Some(barrier) = barriers.last().filter(|barrier| barrier.is_late(before)) else {
             return Ok(Found::new());
         };
         if self.changelog.state()?.trimmed_ms >= Some(barrier.stamp.ts_ms) {
@@ -112,6 +113,6 @@ impl<'a> Round<'a> {
         }
         // An event with a higher position is newer even where its time is earlier, and sources' clocks do step back.
         let since_ms = barrier.stamp.ts_ms.saturating_sub(3_600_000);
-        self.history().search(since_ms, |event, _| counts(event)).await
+        self.history(topic).search(since_ms, |event, _| counts(event)).await
     }
 }

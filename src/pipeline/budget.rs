@@ -1,4 +1,7 @@
 //! Keeps a process's tables within their shares of `memory.limit`.
+//!
+//! Locks are taken in one order: a maintenance permit, then the table's commit lock, then a cut permit. Whoever holds a
+//! later one never waits for an earlier one. The permits for flushes and loads are held with no other.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -20,7 +23,7 @@ pub struct Budget {
     /// Decoded and not flushed, over all tables; and how many tables have any.
     buffered: AtomicUsize,
     buffering: AtomicUsize,
-    /// Turns at materializing or maintaining.
+    /// Permits to materialize, and to maintain.
     turns: Semaphore,
     maintenance_turns: Semaphore,
     pub indexes: Arc<IndexBudget>,
@@ -81,16 +84,20 @@ impl Budget {
         charged < self.flush_bytes && self.buffered.load(Relaxed) < self.shares.batches / 3 * 2
     }
 
-    /// Maintenance takes at most half of the turns, and with only one it runs beside it: a long compaction must not stop commits.
-    pub async fn maintenance_turn(&self, tables: usize) -> ([Option<SemaphorePermit<'_>>; 2], usize) {
-        let own = self.maintenance_turns.acquire().await.ok();
-        let (shared, bytes) =
-            if self.concurrency > 1 { self.turn(tables).await } else { (None, self.shares.turns / 2) };
-        ([own, shared], bytes)
+    /// Maintenance has permits of its own, since a long compaction must not stop commits.
+    pub async fn maintenance_turn(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
+        (
+            self.maintenance_turns.acquire().await.ok(),
+            self.bytes_per_permit(tables) / if self.concurrency == 1 { 2 } else { 1 },
+        )
+    }
+
+    fn bytes_per_permit(&self, tables: usize) -> usize {
+        (self.shares.turns / self.concurrency.min(tables).max(1)).min(256 << 20)
     }
 
     /// Waits for a turn, which comes with the bytes that one cut or compaction may load.
     pub async fn turn(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
-        (self.turns.acquire().await.ok(), (self.shares.turns / self.concurrency.min(tables).max(1)).min(256 << 20))
+        (self.turns.acquire().await.ok(), self.bytes_per_permit(tables))
     }
 }

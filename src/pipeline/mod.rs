@@ -5,7 +5,7 @@ mod exclusions;
 mod ingest;
 mod progress;
 mod publishing;
-mod retry;
+
 #[cfg(test)]
 mod simulation;
 mod table;
@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::budget::Budget;
 pub use self::exclusions::{ExclusionCheck, Storing, awaited_tables};
-pub use self::retry::Retries;
+
 use self::table::TableTask;
 use crate::change::Offsets;
 use crate::config::{Config, TableName};
@@ -178,7 +178,8 @@ fn start_tables(
         }
         let task = Arc::new(TableTask::new(shared.clone(), name.clone(), until_idle, shared.shutdown.child_token()));
         tasks.push(task.clone());
-        running.spawn(async move { (name, task.run().await) });
+        let work = crate::cpu::spawn(task.run());
+        running.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
     }
 }
 

@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::retry::Retries;
 use super::table::TableTask;
 use crate::error::{Error, ErrorKind, Result};
 use crate::maintain::Maintainer;
 use crate::observe::Activity;
 use crate::publish::{Progress, Publisher};
+use crate::retry::Retries;
 use crate::table::Table;
 
 /// Adopting Hudi's copies is a commit, which overtakes the files being written and so causes more copies.
@@ -72,14 +72,12 @@ impl TableTask {
         if !self.publishes() || !(self.is_ours() || self.targets.is_some()) {
             return Ok(());
         }
-        let (mut retries, began) = (Retries::new(true), Instant::now());
+        let mut retries = Retries::within(LAST_PATIENCE);
         let attempts = async {
-            loop {
-                match self.publish(publishing, Duration::ZERO).await {
-                    Err(error) if retries.allow(&error) && began.elapsed() < LAST_PATIENCE => retries.wait().await,
-                    outcome => return outcome,
-                }
+            while let Err(error) = self.publish(publishing, Duration::ZERO).await {
+                retries.after(error).await?;
             }
+            Ok(())
         };
         let deadline = async {
             self.shared.shutdown.cancelled().await;

@@ -11,10 +11,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::ingest::{End, Ingest};
-use super::retry::Retries;
 use crate::change::{Offset, Offsets, TopicPartition};
 use crate::changelog::{FreshFile, HandOver};
-use crate::clock::Backoff;
+use crate::retry::Retries;
+
 use crate::config::TableName;
 use crate::error::{Error, Result};
 use crate::materialize::{Materializer, Step};
@@ -177,11 +177,11 @@ impl TableTask {
 
     pub async fn run(self: Arc<Self>) -> Result<()> {
         let ingested = CancellationToken::new();
-        let materializing = tokio::spawn(self.clone().materialize(ingested.clone()));
-        let maintaining = tokio::spawn(self.clone().maintain_in_background(ingested.clone()));
+        let materializing = crate::cpu::spawn(self.clone().materialize(ingested.clone()));
+        let maintaining = crate::cpu::spawn(self.clone().maintain_in_background(ingested.clone()));
         let written = CancellationToken::new();
-        let publishing = tokio::spawn(self.clone().publish_in_background(written.clone()));
-        let ingesting = tokio::spawn(self.clone().ingest()).await;
+        let publishing = crate::cpu::spawn(self.clone().publish_in_background(written.clone()));
+        let ingesting = crate::cpu::spawn(self.clone().ingest()).await;
         ingested.cancel();
         materializing.await?;
         if let Some(cause) = self.shared.source.held_back(&self.topics()) {
@@ -207,7 +207,7 @@ impl TableTask {
     }
 
     async fn ingest(self: Arc<Self>) {
-        let (mut retries, mut restarts) = (Retries::new(self.targets.is_some()), Backoff::for_conflicts());
+        let (mut retries, mut restarts) = (Retries::new(self.targets.is_some()), Retries::for_conflicts());
         let mut losses = 0;
         loop {
             let flushes = self.flushes.load(Relaxed);
@@ -217,7 +217,7 @@ impl TableTask {
             }
             if self.flushes.load(Relaxed) > flushes + 1 {
                 retries.succeeded();
-                restarts = Backoff::for_conflicts();
+                restarts.succeeded();
             }
             self.skips_gap.store(ended.is_err() && self.shared.config.settings_of(&self.name).accept_gap, Relaxed);
             match ended {
@@ -234,7 +234,7 @@ impl TableTask {
 
     async fn materialize(self: Arc<Self>, ingested: CancellationToken) {
         let shared = &self.shared;
-        let (mut retries, mut conflicts) = (Retries::new(self.targets.is_some()), Backoff::for_conflicts());
+        let (mut retries, mut conflicts) = (Retries::new(self.targets.is_some()), Retries::for_conflicts());
         let mut losses = 0;
         let (mut materializer, mut ends, mut signalled, mut held_since) = (None, EndsHistory::default(), None, None);
         loop {
@@ -286,7 +286,7 @@ impl TableTask {
                     }
                     if let Step::Committed(warnings) = step {
                         warnings.iter().for_each(|(warning, count)| shared.board.warn(&self.name, warning, *count));
-                        conflicts = Backoff::for_conflicts();
+                        conflicts.succeeded();
                         self.commits.send_replace(());
                     } else if is_last {
                         return;
@@ -331,6 +331,10 @@ impl TableTask {
         let started = Instant::now();
         let step = own.step(waits_for, budget_bytes).await;
         crate::observe::metrics::materialized(&self.name, started.elapsed(), matches!(step, Ok(Step::Committed(_))));
+        if matches!(step, Ok(Step::Committed(_))) {
+            // Maintenance meets the same failure, and reports it.
+            let _ = crate::maintain::bound_metadata(&mut own.main).await;
+        }
         step
     }
 }

@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::publishing::LAST_PATIENCE;
-use super::retry::Retries;
 use super::table::TableTask;
 use crate::config::DeadLetterTarget;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::maintain::{Effort, Maintainer};
 use crate::observe::Activity;
+use crate::retry::Retries;
 use crate::table::Table;
 
 /// A table that gets no changes still has snapshots and a changelog that age.
@@ -52,20 +51,12 @@ impl TableTask {
     }
 
     pub async fn maintain_at_end(&self) -> Result<()> {
-        let (mut retries, began) = (Retries::new(true), Instant::now());
+        let mut retries = Retries::within(LAST_PATIENCE);
         let attempts = async {
-            loop {
-                match self.maintain(&mut None, Effort::Thorough).await {
-                    // Other workers can be at the same work.
-                    Err(error)
-                        if retries.allow(&error)
-                            && (error.kind != ErrorKind::Outage || began.elapsed() < LAST_PATIENCE) =>
-                    {
-                        retries.wait().await
-                    }
-                    outcome => return outcome,
-                }
+            while let Err(error) = self.maintain(&mut None, Effort::Thorough).await {
+                retries.after(error).await?;
             }
+            Ok(())
         };
         self.shared.shutdown.run_until_cancelled(attempts).await.unwrap_or(Ok(()))
     }

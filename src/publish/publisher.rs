@@ -6,12 +6,11 @@ use super::delta::DeltaLog;
 use super::fit::{self, Fitness};
 use super::hudi::Timeline;
 use super::target::{Stamp, Target, pending};
-use crate::clock::Backoff;
 use crate::config::PublishFormat;
-use crate::error::{Error, Result};
-use crate::table::{Entry, Table};
-
-const CONFLICT_TRIES: usize = 10;
+use crate::error::Result;
+use crate::retry::Retries;
+use crate::table::{Change, Entry, Table, Writer};
+use async_trait::async_trait;
 
 pub enum Progress {
     Current,
@@ -61,8 +60,8 @@ impl Publisher {
 
     /// `table` must have been refreshed since the last call.
     pub async fn catch_up(&mut self, table: &mut Table) -> Result<Progress> {
-        let mut backoff = Backoff::for_conflicts();
-        for _ in 0..CONFLICT_TRIES {
+        let mut retries = Retries::for_conflicts();
+        loop {
             let mut log = match self.log.take() {
                 Some(log) => log,
                 None => self.open(table).await?,
@@ -71,9 +70,8 @@ impl Publisher {
                 self.log = Some(log);
                 return Ok(progress);
             }
-            backoff.wait().await;
+            retries.after_conflict().await?;
         }
-        Err(Error::stale("other processes kept publishing first"))
     }
 
     async fn open(&mut self, table: &mut Table) -> Result<Log> {
@@ -124,19 +122,26 @@ impl Publisher {
     /// Makes Hudi's copies the Iceberg table's own files, so that the originals expire. Returns how many there were.
     pub async fn adopt_copies(&mut self, table: &mut Table) -> Result<usize> {
         let Some(Log::Hudi(timeline)) = &self.log else { return Ok(0) };
-        let mut backoff = Backoff::for_conflicts();
-        for _ in 0..CONFLICT_TRIES {
-            let Some(edit) = timeline.adoption(table, &table.contents().await?)? else { return Ok(0) };
-            if !timeline.is_current(table).await? {
-                self.log = None;
-                return Ok(0);
-            }
-            if table.commit(&edit).await?.landed()?.is_some() {
-                return Ok(edit.added.len());
-            }
-            backoff.wait().await;
-            table.refresh().await?;
+        let mut adoption = CopyAdoption { timeline, is_outdated: false };
+        let landed = table.commit(&mut adoption).await?;
+        if adoption.is_outdated {
+            self.log = None;
         }
-        Err(Error::stale("other writers kept committing first"))
+        Ok(landed.map_or(0, |landed| landed.edit.added.len()))
+    }
+}
+
+/// The copies stay Hudi's whatever becomes of the commit, so the driver is given no file to discard.
+struct CopyAdoption<'a> {
+    timeline: &'a Timeline,
+    is_outdated: bool,
+}
+
+#[async_trait]
+impl Writer for CopyAdoption<'_> {
+    async fn stage(&mut self, table: &Table) -> Result<Option<Change>> {
+        let Some(edit) = self.timeline.adoption(table, &table.contents().await?)? else { return Ok(None) };
+        self.is_outdated = !self.timeline.is_current(table).await?;
+        Ok((!self.is_outdated).then(|| edit.into()))
     }
 }

@@ -18,9 +18,9 @@ use tokio::sync::Mutex;
 use super::kafka_client::classify;
 use super::{Context, KafkaClient};
 use crate::change::{Column, Kind, Record, Records, TopicPartition, conform};
-use crate::clock::Backoff;
 use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
 use crate::error::{Error, Result};
+use crate::retry::Retries;
 use crate::table::catalog::{Catalog, NewTable};
 use crate::table::schema::SchemaBuilder;
 use crate::table::{Edit, FileReader, Selection, Table, TableWriter, profile};
@@ -271,7 +271,7 @@ async fn append(
     if !rules.is_empty() {
         table.set_properties([(profile::RULES.to_owned(), rules.to_json()?)].into()).await?;
     }
-    let mut backoff = Backoff::for_conflicts();
+    let mut retries = Retries::for_conflicts();
     loop {
         let fresh = not_stored_yet(&table, letters).await?;
         if fresh.is_empty() {
@@ -282,11 +282,10 @@ async fn append(
         let mut writer = TableWriter::new(&table, table.schema().clone(), false)?;
         writer.write(&conform(&columns(), &arrays(&fresh)?, &table.columns()?, fresh.len())?, &[]).await?;
         let edit = Edit { added: writer.into_files().await?, state, ..Edit::default() };
-        if table.commit(&edit).await?.landed()?.is_some() {
+        if table.commit_on_head(edit).await?.is_some() {
             return Ok(());
         }
-        table.discard_files(&edit.added).await;
-        backoff.wait().await;
+        retries.after_conflict().await?;
         table.refresh().await?;
     }
 }

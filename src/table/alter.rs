@@ -1,15 +1,13 @@
 //! Carries out a change of columns: in the metadata where Iceberg allows it, and otherwise by rewriting the files.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, new_null_array};
 use iceberg::spec::Schema;
 
 use super::evolve::Evolution;
 use super::profile::identifier_names;
 use super::schema::{SchemaBuilder, can_identify};
-use super::{Edit, LiveRows, Table, TableWriter, rewrite};
-use crate::change::{Certainty, Column, Kind, Unit, cast};
+use super::type_rewrite::TypeRewrite;
+use super::{Change, Table};
+use crate::change::{Column, Kind};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
 
@@ -89,8 +87,16 @@ impl Table {
         // A column takes a new id without a rewrite only while it has no values, so no commit may slip in between.
         let drops_ids =
             evolution.rewrites || self.schema().field_id_to_name_map().len() > count_ids(&evolution.columns);
-        let requirements = drops_ids.then(|| self.head_unchanged()).into_iter().collect();
-        Ok(self.update(requirements, updates).await?.landed()?.map_or(Altered::Conflict, |()| Altered::Done))
+        let ids = |table: &Self| {
+            (table.schema().schema_id(), table.metadata().last_column_id(), table.metadata().schemas_iter().len())
+        };
+        let (base, base_ids) = (self.version(), ids(self));
+        let stage = |table: &Self| {
+            let fits = if drops_ids { table.version() == base } else { ids(table) == base_ids };
+            let requirements = drops_ids.then(|| table.head_unchanged()).into_iter().collect();
+            Ok(Change::metadata(requirements, updates.clone()).filter(|_| fits))
+        };
+        Ok(if self.commit_metadata(stage).await? { Altered::Done } else { Altered::Conflict })
     }
 
     /// The updates that make `key` the identifier fields, or remove those where it cannot be.
@@ -127,43 +133,9 @@ impl Table {
             "table {}: rewriting its files, since a column changed in a way that metadata alone cannot",
             self.name
         );
-        let (before, contents) = (self.columns()?, self.contents().await?);
-        let inexact = std::sync::OnceLock::new();
-        let convert = |arrays: Vec<ArrayRef>| {
-            let column = |column: &Column| {
-                converted(column, evolution, settings, &before, &arrays).map_err(|error| {
-                    if column.certainty == Certainty::Inferred {
-                        inexact.get_or_init(|| column.name.clone());
-                    }
-                    Error::stop(format!("column {:?} cannot be rewritten: {error}; give it a type in `column_types` that holds its values", column.name))
-                })
-            };
-            evolution.columns.iter().map(column).chain(arrays[before.len()..].iter().cloned().map(Ok)).collect()
-        };
-        let mut writer = TableWriter::new(self, Arc::new(schema.clone()), self.has_lineage())?;
-        for file in LiveRows::load(self, &contents).await?.files.values() {
-            // File by file, since a changelog's files mark the places where it can be cut.
-            let copied = rewrite::copy_into(&mut writer, self, &[file], &convert).await;
-            if let Some(column) = inexact.get() {
-                self.discard_files(&writer.into_files().await?).await;
-                return Ok(Altered::Inexact(column.clone()));
-            }
-            copied?;
-            writer.close_file().await?;
-        }
-        let added = writer.into_files().await?;
-        let edit = Edit {
-            added,
-            removed: contents.files().cloned().collect(),
-            state: self.state()?,
-            keeps_rows: false,
-            schema: Some(schema),
-        };
-        if self.commit(&edit).await?.landed()?.is_some() {
-            return Ok(Altered::Done);
-        }
-        self.discard_files(&edit.added).await;
-        Ok(Altered::Conflict)
+        let mut rewrite = TypeRewrite::new(self, schema, evolution, settings)?;
+        let landed = self.commit(&mut rewrite).await?;
+        Ok(rewrite.inexact_column().map_or(landed.map_or(Altered::Conflict, |_| Altered::Done), Altered::Inexact))
     }
 }
 
@@ -177,25 +149,4 @@ fn count_ids(columns: &[Column]) -> usize {
         }
     }
     columns.iter().filter(|column| column.id.is_some()).map(|column| 1 + inside(&column.kind)).sum()
-}
-
-/// A column's values from the present ones: the first of its sources that is not null.
-fn converted(
-    column: &Column,
-    evolution: &Evolution,
-    settings: &TableSettings,
-    before: &[Column],
-    arrays: &[ArrayRef],
-) -> Result<ArrayRef> {
-    let unit = settings.column_types.get(&column.name).map_or(Unit::Micros, |setting| setting.unit);
-    let sources = evolution.sources.get(&column.name).map_or(std::slice::from_ref(&column.name), Vec::as_slice);
-    let mut values = new_null_array(&column.kind.arrow_type(), arrays[0].len());
-    for at in sources.iter().filter_map(|source| before.iter().position(|own| own.name == *source)) {
-        values = arrow::compute::kernels::zip::zip(
-            &arrow::compute::is_null(&values)?,
-            &cast(&arrays[at], &column.kind, unit)?,
-            &values,
-        )?;
-    }
-    Ok(values)
 }

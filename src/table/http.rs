@@ -77,12 +77,12 @@ pub async fn send(client: &Client, request: Request) -> Result<Answer> {
 
 /// For requests that change nothing. One step takes several, so a service that refuses some must not fail each step.
 pub async fn with_retries<F: Future<Output = Result<Answer>>>(send: impl Fn() -> F) -> Result<Answer> {
-    let mut backoff = clock::Backoff::for_outages();
+    let mut retries = crate::retry::Retries::new(true);
     for _ in 0..3 {
         match send().await {
             Ok(answer) if answer.status.is_success() || answer.error().kind != ErrorKind::Outage => return Ok(answer),
             Err(error) if error.kind != ErrorKind::Outage => return Err(error),
-            _ => backoff.wait().await,
+            _ => retries.wait().await,
         }
     }
     send().await

@@ -24,7 +24,7 @@ pub struct SnapshotFiles {
     pub contents: Contents,
     /// On version 3: how many row ids the snapshot used up.
     pub assigned_rows: u64,
-    /// Everything that was written, for when the commit loses.
+    /// Everything that was written, with the manifest list last.
     pub written: Vec<String>,
 }
 

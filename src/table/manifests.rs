@@ -113,6 +113,11 @@ impl Contents {
         self.manifests.iter().flat_map(|(_, entries)| entries.iter())
     }
 
+    pub fn has_all<'a>(&self, files: impl IntoIterator<Item = &'a Arc<Entry>>) -> bool {
+        let present: std::collections::HashSet<FileId<'_>> = self.files().map(|entry| entry.id()).collect();
+        files.into_iter().all(|entry| present.contains(&entry.id()))
+    }
+
     pub fn data(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.files().filter(|entry| entry.delete_format().is_none())
     }

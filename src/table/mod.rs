@@ -5,6 +5,7 @@ mod avro_names;
 pub mod catalog;
 mod commit;
 pub mod delete_files;
+mod encoder;
 mod encoding;
 mod equality;
 pub mod evolve;
@@ -24,6 +25,7 @@ pub mod state;
 mod statistics;
 pub mod storage;
 mod summary;
+mod type_rewrite;
 mod write;
 
 use std::str::FromStr;
@@ -33,7 +35,8 @@ use iceberg::spec::{FormatVersion, SchemaRef, SnapshotRef, TableMetadata};
 
 pub use self::alter::{Altered, check_version, fits_no_type};
 use self::catalog::{Catalog, Loaded, NewTable};
-pub use self::commit::{Edit, NewFile};
+pub use self::commit::{Change, Edit, Landed, NewFile, Writer};
+use self::commit::{Fate, fate_of_metadata_file};
 #[cfg(feature = "floor")]
 pub use self::encoding::usual_properties;
 pub use self::live::{LiveFile, LiveRows, Slot};
@@ -90,12 +93,17 @@ impl Table {
         given: &Arc<TableSettings>,
         table: NewTable,
     ) -> Result<Self> {
-        match catalog.create(name, table).await?.landed()? {
-            Some(loaded) => Self::new(catalog, name, given, loaded),
-            None => Self::load(catalog, name, given).await?.ok_or_else(|| {
-                Error::stale(format!("the catalog neither creates nor finds {name}; is there a view of that name?"))
-            }),
+        let response = catalog.create(name, table).await?;
+        if let Some(loaded) = response.outcome.landed()? {
+            return Self::new(catalog, name, given, loaded);
         }
+        let winner = Self::load(catalog, name, given).await?.ok_or_else(|| {
+            Error::stale(format!("the catalog neither creates nor finds {name}; is there a view of that name?"))
+        })?;
+        let lost =
+            response.metadata_file.filter(|file| fate_of_metadata_file(file, &winner.metadata_history()) == Fate::Lost);
+        let _ = winner.delete_files(Vec::from_iter(lost)).await;
+        Ok(winner)
     }
 
     pub async fn refresh(&mut self) -> Result<()> {

@@ -3,18 +3,22 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray, new_null_array};
+use arrow::array::{ArrayRef, RecordBatch, StringArray, UInt32Array, new_null_array};
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, TryStreamExt};
+use futures::stream::BoxStream;
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use iceberg::spec::{DataFileFormat, Literal, NameMapping, Transform};
-use parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
-use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
+use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{
+    ColumnChunkMetaData, PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData,
+};
 use roaring::RoaringBitmap;
 
+use super::encoder::MAX_OPEN_COLUMNS;
 use super::storage::Store;
 use super::{Entry, Table};
 use crate::change::{Column, FIELD_ID, Unit, cast};
@@ -23,6 +27,8 @@ use crate::error::{Error, Result};
 /// Up to this size a file is fetched in one request.
 const SMALL_FILE_BYTES: u64 = 256 << 10;
 const BATCH_BYTES: usize = 1 << 20;
+/// An open column holds a decompressor of about this size.
+const READER_BYTES_PER_COLUMN: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
@@ -41,10 +47,63 @@ enum Origin {
 pub struct FileReader {
     path: String,
     /// Never contended: it only makes the reader `Sync`.
-    stream: tokio::sync::Mutex<ParquetRecordBatchStream<Source>>,
+    batches: tokio::sync::Mutex<BoxStream<'static, Result<RecordBatch, ParquetError>>>,
     columns: Vec<(Column, Origin)>,
     /// About how much memory a row takes with all the file's columns.
     pub row_bytes: usize,
+}
+
+/// About how much memory a row group's columns take as Arrow.
+fn decoded_bytes(group: &RowGroupMetaData, mask: &ProjectionMask) -> usize {
+    let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+    let size = |chunk: &ColumnChunkMetaData| {
+        8 * chunk.num_values() + chunk.unencoded_byte_array_data_bytes().unwrap_or(chunk.uncompressed_size() / 2)
+    };
+    chunks.map(|(_, chunk)| size(chunk).unsigned_abs() as usize).sum()
+}
+
+/// Reads each row group whole, a few columns at a time. For a wide file that takes less memory than all its open columns.
+fn read_by_columns(
+    source: Source,
+    metadata: ArrowReaderMetadata,
+    roots: Vec<usize>,
+    mut selection: Option<RowSelection>,
+    batch_rows: usize,
+) -> impl Stream<Item = Result<RecordBatch, ParquetError>> {
+    let sizes: Vec<usize> = metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize).collect();
+    let read = move |(group, rows): (usize, usize)| {
+        let (source, metadata, roots) = (source.clone(), metadata.clone(), roots.clone());
+        let selection = selection.as_mut().map(|rest| rest.split_off(rows));
+        async move {
+            let mut columns = Vec::new();
+            for roots in
+                roots.chunks(MAX_OPEN_COLUMNS).filter(|_| selection.as_ref().is_none_or(RowSelection::selects_any))
+            {
+                let mask = ProjectionMask::roots(metadata.parquet_schema(), roots.iter().copied());
+                let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(source.clone(), metadata.clone());
+                let builder = builder.with_row_groups(vec![group]).with_projection(mask).with_batch_size(rows.max(1));
+                let mut stream =
+                    selection.iter().cloned().fold(builder, |builder, own| builder.with_row_selection(own)).build()?;
+                let schema = stream.schema().clone();
+                let mut parts = Vec::new();
+                while let Some(part) = stream.try_next().await? {
+                    parts.push(part);
+                }
+                columns.extend(
+                    arrow::compute::concat_batches(&schema, &parts)?.columns().iter().map(|array| ("", array.clone())),
+                );
+            }
+            let count = columns.first().map_or(0, |(_, array)| array.len());
+            // Copies, since a slice would keep the whole row group in memory, and count as all of it.
+            let batch = move |first: usize| {
+                let rows = UInt32Array::from_iter_values(first as u32..count.min(first + batch_rows) as u32);
+                let arrays = columns.iter().map(|(name, array)| Ok((*name, arrow::compute::take(array, &rows, None)?)));
+                Ok(RecordBatch::try_from_iter(arrays.collect::<Result<Vec<_>, ParquetError>>()?)?)
+            };
+            Ok::<_, ParquetError>(futures::stream::iter((0..count).step_by(batch_rows).map(batch)))
+        }
+    };
+    futures::stream::iter(sizes.into_iter().enumerate()).then(read).try_flatten()
 }
 
 impl FileReader {
@@ -56,7 +115,7 @@ impl FileReader {
             )));
         }
         let whole = if entry.bytes() <= SMALL_FILE_BYTES { Some(table.store().read(&path).await?) } else { None };
-        let source = Source {
+        let mut source = Source {
             store: table.store().clone(),
             path: path.clone(),
             size: entry.bytes(),
@@ -64,12 +123,12 @@ impl FileReader {
             by_page: matches!(selection, Selection::Only(_)),
         };
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let builder = ParquetRecordBatchStreamBuilder::new_with_options(source, options)
+        let metadata = ArrowReaderMetadata::load_async(&mut source, options)
             .await
             .map_err(|error| Error::from(error).at(&path))?;
 
         let places: Vec<Option<usize>> =
-            columns.iter().map(|column| place_of(table, builder.schema().fields(), column)).collect();
+            columns.iter().map(|column| place_of(table, metadata.schema().fields(), column)).collect();
         let mut roots: Vec<usize> = places.iter().flatten().copied().collect();
         roots.sort_unstable();
         roots.dedup();
@@ -81,34 +140,38 @@ impl FileReader {
         };
         let columns = columns.iter().zip(places).map(origin).collect::<Result<_>>()?;
 
-        let (rows, mask) =
-            (builder.metadata().file_metadata().num_rows(), ProjectionMask::roots(builder.parquet_schema(), roots));
+        let (rows, mask) = (
+            metadata.metadata().file_metadata().num_rows(),
+            ProjectionMask::roots(metadata.parquet_schema(), roots.clone()),
+        );
         let row_bytes = |mask: &ProjectionMask| {
-            let chunks = builder
-                .metadata()
-                .row_groups()
-                .iter()
-                .flat_map(|group| group.columns().iter().enumerate())
-                .filter(|(leaf, _)| mask.leaf_included(*leaf));
-            let bytes: i64 = chunks
-                .map(|(_, chunk)| {
-                    8 * chunk.num_values()
-                        + chunk.unencoded_byte_array_data_bytes().unwrap_or(chunk.uncompressed_size() / 2)
-                })
-                .sum();
-            (bytes / rows.max(1)).unsigned_abs() as usize + 1
+            metadata.metadata().row_groups().iter().map(|group| decoded_bytes(group, mask)).sum::<usize>()
+                / rows.max(1) as usize
+                + 1
         };
         let (batch_rows, row_bytes) =
             ((BATCH_BYTES / row_bytes(&mask)).clamp(1, 16_384), row_bytes(&ProjectionMask::all()));
-        let builder = builder.with_projection(mask).with_batch_size(batch_rows);
-        let builder = match selection {
-            Selection::Only(positions) => builder.with_row_selection(row_selection(positions, rows as usize)),
+        let selection = match selection {
+            Selection::Only(positions) => Some(row_selection(positions, rows as usize)),
             Selection::Except(positions) if !positions.is_empty() => {
-                builder.with_row_selection(row_selection(&complement(positions, rows as u32), rows as usize))
+                Some(row_selection(&complement(positions, rows as u32), rows as usize))
             }
-            _ => builder,
+            _ => None,
         };
-        Ok(Self { stream: builder.build()?.into(), path, columns, row_bytes })
+        let leaves = (0..metadata.parquet_schema().num_columns()).filter(|leaf| mask.leaf_included(*leaf)).count();
+        let fits = |group: &RowGroupMetaData| decoded_bytes(group, &mask) <= leaves * READER_BYTES_PER_COLUMN;
+        let batches = if leaves > MAX_OPEN_COLUMNS && metadata.metadata().row_groups().iter().all(fits) {
+            read_by_columns(source, metadata, roots, selection, batch_rows).boxed()
+        } else {
+            let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(source, metadata);
+            let builder = builder.with_projection(mask).with_batch_size(batch_rows);
+            selection
+                .into_iter()
+                .fold(builder, |builder, selection| builder.with_row_selection(selection))
+                .build()?
+                .boxed()
+        };
+        Ok(Self { batches: batches.into(), path, columns, row_bytes })
     }
 
     /// Whether the file has none of the columns.
@@ -118,7 +181,7 @@ impl FileReader {
 
     /// The next rows: one array for each column asked for.
     pub async fn next(&mut self) -> Result<Option<Vec<ArrayRef>>> {
-        let Some(batch) = self.stream.get_mut().try_next().await.map_err(|error| Error::from(error).at(&self.path))?
+        let Some(batch) = self.batches.get_mut().try_next().await.map_err(|error| Error::from(error).at(&self.path))?
         else {
             return Ok(None);
         };
@@ -127,7 +190,7 @@ impl FileReader {
                 .map_err(|error| error.at(format!("{}: column {:?}", self.path, column.name))),
             Origin::Constant(value) if value.is_null(0) => Ok(new_null_array(value.data_type(), batch.num_rows())),
             Origin::Constant(value) => {
-                Ok(arrow::compute::take(value, &arrow::array::UInt32Array::from(vec![0; batch.num_rows()]), None)?)
+                Ok(arrow::compute::take(value, &UInt32Array::from(vec![0; batch.num_rows()]), None)?)
             }
         };
         self.columns.iter().map(array).collect::<Result<_>>().map(Some)
@@ -208,6 +271,7 @@ fn constant(table: &Table, entry: &Entry, column: &Column) -> Result<ArrayRef> {
     cast(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), &column.kind, Unit::Micros)
 }
 
+#[derive(Clone)]
 struct Source {
     store: Arc<dyn Store>,
     path: String,

@@ -10,7 +10,7 @@ use crate::change::{FoldMemory, Offsets};
 use crate::error::{Error, Result};
 
 pub const SUMMARY_KEY: &str = "frazil.state";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -32,9 +32,15 @@ pub struct State {
     /// A main table: a changelog's UUID, and the sequence number up to which all its files are applied,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<(uuid::Uuid, i64)>,
-    /// and what the fold of each topic remembers.
+    /// the latest source time that it has applied,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latest_ms: Option<i64>,
+    /// and what the fold of each topic remembers. That is here while it is small,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fold: BTreeMap<Arc<str>, FoldMemory>,
+    /// and otherwise in this row of the table's state table.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fold_id: Option<String>,
 }
 
 fn is_first_epoch(epoch: &u32) -> bool {
@@ -71,7 +77,21 @@ impl State {
                 head.version
             )));
         }
-        Ok((serde_json::from_str(json).map_err(unreadable)?, head.sequence))
+        let state = serde_json::from_str(json).map_err(unreadable)?;
+        Ok((if head.version == 1 { Self::from_format_1(state) } else { state }, head.sequence))
+    }
+
+    /// The one converter. Format 1 has the same fields, with the fold's memory always among them and no `latest-ms`.
+    /// Nothing is rewritten: the next commit stores format 2, so a kill leaves a table in one format or the other.
+    fn from_format_1(mut state: Self) -> Self {
+        state.note_latest_time();
+        state
+    }
+
+    /// Brings `latest_ms` up to date with `fold`.
+    pub fn note_latest_time(&mut self) {
+        let marks = self.fold.values().flat_map(|memory| memory.partitions.values());
+        self.latest_ms = marks.map(|mark| mark.newest.ts_ms).max();
     }
 
     /// The sequence number up to which this changelog's files are applied; 0 for another changelog than the recorded one.

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, NestedField, Schema, SchemaRef, Struct, Type};
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
 
+use super::encoder::Encoder;
 use super::encoding::writer_properties;
 use super::schema::kind_of;
 use super::storage::Upload;
@@ -26,7 +25,7 @@ pub struct FileWriter {
     schema: SchemaRef,
     content: DataContentType,
     /// Never contended: it only makes the writer `Sync`.
-    writer: tokio::sync::Mutex<ArrowWriter<Vec<u8>>>,
+    writer: tokio::sync::Mutex<Encoder>,
     upload: Box<dyn Upload>,
     row_group_bytes: usize,
     nans: HashMap<i32, u64>,
@@ -41,11 +40,8 @@ impl FileWriter {
         };
         let fields: Vec<Field> =
             schema.as_struct().fields().iter().map(|field| arrow_field(field)).collect::<Result<_>>()?;
-        let options = ArrowWriterOptions::new()
-            .with_properties(writer_properties(table, &fields, content))
-            .with_skip_arrow_metadata(true);
-        let writer =
-            ArrowWriter::try_new_with_options(Vec::new(), Arc::new(arrow::datatypes::Schema::new(fields)), options)?;
+        let properties = writer_properties(table, &fields, content);
+        let writer = Encoder::new(fields, properties)?;
         let row_group_bytes = table
             .property("write.parquet.row-group-size-bytes")
             .unwrap_or(usize::MAX)
@@ -80,12 +76,12 @@ impl FileWriter {
             *self.nans.entry(field.id).or_default() += nans as u64;
         }
         let writer = self.writer.get_mut();
-        writer.write(&RecordBatch::try_from_iter(arrays.iter().map(|array| ("", array.clone())))?)?;
-        if writer.in_progress_size() >= self.row_group_bytes {
-            writer.flush()?;
+        writer.write(arrays)?;
+        if writer.open_bytes() >= self.row_group_bytes {
+            writer.end_row_group()?;
         }
-        if writer.inner().len() >= SLICE_BYTES {
-            self.upload.write(std::mem::take(writer.inner_mut()).into()).await?;
+        if writer.output().len() >= SLICE_BYTES {
+            self.upload.write(std::mem::take(writer.output()).into()).await?;
         }
         Ok(())
     }
@@ -93,10 +89,10 @@ impl FileWriter {
     /// The estimate for rows in memory can be far above their compressed size, so they are written out before it counts.
     fn is_full(&mut self, target_bytes: u64) -> Result<bool> {
         let writer = self.writer.get_mut();
-        if ((writer.bytes_written() + writer.in_progress_size()) as u64) < target_bytes {
+        if ((writer.bytes_written() + writer.open_bytes()) as u64) < target_bytes {
             return Ok(false);
         }
-        writer.flush()?;
+        writer.end_row_group()?;
         Ok(writer.bytes_written() as u64 >= target_bytes / 5 * 4)
     }
 
@@ -110,7 +106,7 @@ impl FileWriter {
     ) -> Result<NewFile> {
         let mut writer = self.writer.into_inner();
         let footer = writer.finish()?;
-        self.upload.write(std::mem::take(writer.inner_mut()).into()).await?;
+        self.upload.write(std::mem::take(writer.output()).into()).await?;
         self.upload.finish().await?;
         let mut file = DataFileBuilder::default();
         file.content(self.content)

@@ -68,6 +68,10 @@ impl Flush {
         }
         let mut flushed = self.coordinator.flush(batches, &mut self.spans, &self.topic_ids).await?;
         self.coordinator.record_exclusions(std::mem::take(&mut self.found_exclusions)).await?;
+        if let (Flushed::Stored(_), Some(target)) = (&flushed, self.coordinator.target_mut()) {
+            // Maintenance meets the same failure, and reports it.
+            let _ = crate::maintain::bound_metadata(target).await;
+        }
         self.coordinator.rest(task.shared.snapshot_bytes());
         drop(writing);
         task.shared.board.working(&task.name, Activity::Ingest);
@@ -136,7 +140,8 @@ impl Ingest<'_> {
             charged: std::mem::take(&mut self.charged),
         };
         let letters = std::mem::take(&mut self.letters);
-        let mut job = tokio::spawn(async move { flush.store(batches, letters).await.map(|flushed| (flush, flushed)) });
+        let mut job =
+            crate::cpu::spawn(async move { flush.store(batches, letters).await.map(|flushed| (flush, flushed)) });
         let (flush, flushed) = loop {
             let has_room = reads_on && self.refusal.is_none() && shared.budget.may_read_ahead(self.charged);
             tokio::select! {

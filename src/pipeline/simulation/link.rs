@@ -18,7 +18,7 @@ use crate::clock;
 use crate::config::{Start, TableName};
 use crate::error::{Error, Result};
 use crate::source::{Outbox, Reading, Sampler, Source, Topic, View};
-use crate::table::catalog::{Catalog, Loaded, NewTable, Outcome, metadata_file};
+use crate::table::catalog::{Catalog, Loaded, NewTable, Outcome, Response, metadata_file};
 use crate::table::storage::{Listed, Store, Upload};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -142,14 +142,14 @@ impl Catalog for Link {
         Ok(self.world.with(|shared| shared.tables.get(name).cloned()).map(|loaded| self.through_here(loaded)))
     }
 
-    async fn create(&self, name: &TableName, table: NewTable) -> Result<Outcome<Loaded>> {
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<Response> {
         let store: Arc<dyn Store> = self.own.upgrade().unwrap();
         let loaded = restamped(
             metadata_file::stage_first(&store, metadata_file::table_location("s3://lake", name), table).await?.loaded,
         );
         let winner =
             self.world.with(|shared| shared.tables.entry(name.clone()).or_insert(loaded.clone()).location.clone());
-        Ok(if winner == loaded.location { Outcome::Committed(loaded) } else { Outcome::Conflict })
+        Ok(if winner == loaded.location { Outcome::Committed(loaded) } else { Outcome::Conflict }.into())
     }
 
     async fn commit(
@@ -158,7 +158,7 @@ impl Catalog for Link {
         _: &Loaded,
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<Loaded>> {
+    ) -> Result<Response> {
         self.travel(Service::Catalog).await?;
         if self.world.fault(8) {
             // It lands at once, late, or never, and the worker hears nothing.
@@ -168,14 +168,17 @@ impl Catalog for Link {
                 tokio::time::sleep(Duration::from_millis(delay? as u64)).await;
                 world.land(&name, &requirements, updates).await.ok()
             });
-            return Ok(Outcome::Unknown(Error::outage("injected timeout")));
+            return Ok(Outcome::Unknown(Error::outage("injected timeout")).into());
         }
         let landed = self.world.land(name, &requirements, updates).await?;
-        Ok(match (self.travel(Service::Catalog).await, landed) {
+        Ok(Response::from(match (self.travel(Service::Catalog).await, landed) {
             (Err(cause), _) => Outcome::Unknown(cause),
+            // A proxy has sent it twice, and the second answer comes back: a conflict, or a refusal of its sequence number.
+            (Ok(()), Some(_)) if self.world.fault(10) => Outcome::Conflict,
+            (Ok(()), Some(_)) if self.world.fault(40) => return Err(Error::stale("injected refusal")),
             (Ok(()), Some(loaded)) => Outcome::Committed(self.through_here(loaded)),
             (Ok(()), None) => Outcome::Conflict,
-        })
+        }))
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {

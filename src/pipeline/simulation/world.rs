@@ -17,7 +17,9 @@ use crate::config::{Config, TableName};
 use crate::error::{Error, Result, excerpt};
 use crate::publish::audit::Audit;
 use crate::table::catalog::{Catalog, Loaded, metadata_file};
+use crate::table::profile::CHANGELOG_OF;
 use crate::table::state::ancestry;
+use crate::table::storage::is_under;
 use crate::table::{LiveRows, Table, schema};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,8 +100,10 @@ impl World {
         self.count_fault();
         let purges = pick(2) == 0;
         self.with(|shared| {
-            shared.tables.retain(|name, _| *name == main_table());
-            shared.files.retain(|uri, _| !purges || !uri.contains(crate::config::INTERNAL_NAMESPACE));
+            let is_changelog = |loaded: &Loaded| loaded.metadata.properties().contains_key(CHANGELOG_OF);
+            for (_, dropped) in shared.tables.extract_if(.., |_, loaded| is_changelog(loaded)) {
+                shared.files.retain(|uri, _| !purges || !is_under(uri, dropped.metadata.location()));
+            }
         });
     }
 

@@ -191,8 +191,7 @@ pub async fn forget(table: &Table, horizon_ms: i64) -> Result<()> {
         .map(|file| file.uri)
         .filter(|uri| id_in(uri).is_some_and(|id| id.as_u64_pair().0 <= floor && !used.contains(&id)))
         .collect();
-    table.discard(unused).await;
-    Ok(())
+    table.delete_files(unused).await
 }
 
 fn id_in(vectors_uri: &str) -> Option<Uuid> {

@@ -138,7 +138,8 @@ impl Timeline {
             .filter(|claim| claim.instant_ms <= plan.instant_ms)
             .map(|claim| table.claim_uri(claim))
             .collect();
-        table.discard(settled).await;
+        // A claim that stays is deleted with the next instant.
+        let _ = table.delete_files(settled).await;
         self.view.apply(&plan.changes);
         self.ahead.retain(|file| file.instant_ms > plan.instant_ms);
         self.instants = listing.instants;

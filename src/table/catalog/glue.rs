@@ -9,7 +9,7 @@ use iceberg::{TableRequirement, TableUpdate};
 use serde_json::{Value, json};
 
 use super::metadata_file::{self, Staged, table_location};
-use super::{Catalog, Loaded, NewTable, Outcome};
+use super::{Catalog, Loaded, NewTable, Outcome, Response};
 use crate::change::Kind;
 use crate::config::{CatalogSettings, TableName, portable};
 use crate::error::{Error, ErrorKind, Result};
@@ -87,7 +87,7 @@ impl GlueCatalog {
         }
     }
 
-    async fn swap(&self, action: &str, body: Value, staged: Staged) -> Result<Outcome<Loaded>> {
+    async fn swap(&self, action: &str, body: Value, staged: Staged) -> Result<Response> {
         let swap = match self.call(action, body).await {
             Ok(Reply::Done(_)) => Outcome::Committed(()),
             Ok(_) => Outcome::Conflict,
@@ -177,7 +177,7 @@ impl Catalog for GlueCatalog {
         metadata_file::read(&self.store, location.to_owned(), known).await.map(Some)
     }
 
-    async fn create(&self, name: &TableName, table: NewTable) -> Result<Outcome<Loaded>> {
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<Response> {
         if let Reply::NotFound = self.call("GetDatabase", json!({"Name": name.namespace})).await? {
             self.call("CreateDatabase", json!({"DatabaseInput": {"Name": name.namespace}})).await?;
         }
@@ -193,9 +193,9 @@ impl Catalog for GlueCatalog {
         base: &Loaded,
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<Loaded>> {
+    ) -> Result<Response> {
         let Some(staged) = metadata_file::stage_next(base, &requirements, updates).await? else {
-            return Ok(Outcome::Conflict);
+            return Ok(Outcome::Conflict.into());
         };
         let Some(current) =
             self.get_table(name).await?.filter(|table| metadata_location(table) == Some(&base.location))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iceberg::spec::{SortOrder, TableMetadata, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
-use super::{Loaded, NewTable, Outcome};
+use super::{Loaded, NewTable, Outcome, Response};
 use crate::clock;
 use crate::config::{TableName, portable};
 use crate::error::{Error, Result};
@@ -99,20 +99,19 @@ pub async fn stage_next(
 }
 
 impl Staged {
-    /// Cleans up after the swap. What is left behind by a failure here is an orphan, and does no harm.
-    pub async fn settle(self, swap: Outcome<()>) -> Outcome<Loaded> {
-        match swap {
+    /// After a swap that succeeded, deletes the metadata files that have left the log. One that stays is an orphan.
+    pub async fn settle(self, swap: Outcome<()>) -> Response {
+        let metadata_file = Some(self.loaded.location.clone());
+        let outcome = match swap {
             Outcome::Committed(()) => {
                 for location in &self.superseded {
                     let _ = self.loaded.store.delete(location).await;
                 }
                 Outcome::Committed(self.loaded)
             }
-            Outcome::Conflict => {
-                let _ = self.loaded.store.delete(&self.loaded.location).await;
-                Outcome::Conflict
-            }
+            Outcome::Conflict => Outcome::Conflict,
             Outcome::Unknown(cause) => Outcome::Unknown(cause),
-        }
+        };
+        Response { outcome, metadata_file }
     }
 }

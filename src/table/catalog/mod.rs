@@ -53,7 +53,7 @@ pub struct NewTable {
     pub properties: HashMap<String, String>,
 }
 
-/// How one attempt to commit ended. An `Err` beside it means that nothing was committed.
+/// What a catalog said to one attempt. A conflict, or an error beside it, can be the echo of a retry that succeeded.
 #[must_use]
 pub enum Outcome<T> {
     Committed(T),
@@ -73,6 +73,19 @@ impl<T> Outcome<T> {
     }
 }
 
+/// A catalog's answer to a commit. Only the commit driver draws conclusions from it.
+pub struct Response {
+    pub outcome: Outcome<Loaded>,
+    /// The metadata file that was written for it, by a catalog that stores only pointers.
+    pub metadata_file: Option<String>,
+}
+
+impl From<Outcome<Loaded>> for Response {
+    fn from(outcome: Outcome<Loaded>) -> Self {
+        Self { outcome, metadata_file: None }
+    }
+}
+
 #[async_trait]
 pub trait Catalog: Send + Sync {
     /// Tells this catalog from a copy of it. It names no host, since workers may reach one catalog under several.
@@ -80,7 +93,7 @@ pub trait Catalog: Send + Sync {
     /// `known` is returned as it is where the table has not changed since.
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>>;
     /// Creates the namespace too. A conflict means that someone else created the table.
-    async fn create(&self, name: &TableName, table: NewTable) -> Result<Outcome<Loaded>>;
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<Response>;
     /// One attempt, which never rebases.
     async fn commit(
         &self,
@@ -88,7 +101,7 @@ pub trait Catalog: Send + Sync {
         base: &Loaded,
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<Loaded>>;
+    ) -> Result<Response>;
     async fn list(&self) -> Result<Vec<TableName>>;
     /// Leaves the table's files. Only the demo drops tables, and only in a SQL catalog.
     async fn drop_table(&self, name: &TableName) -> Result<()> {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::vended::Vended;
-use super::{Catalog, Loaded, NewTable, Outcome};
+use super::{Catalog, Loaded, NewTable, Outcome, Response};
 use crate::config::connect::Access;
 use crate::config::{CatalogSettings, Properties, TableName};
 use crate::error::{Error, ErrorKind, Result};
@@ -343,7 +343,7 @@ impl Catalog for RestCatalog {
         }
     }
 
-    async fn create(&self, name: &TableName, mut table: NewTable) -> Result<Outcome<Loaded>> {
+    async fn create(&self, name: &TableName, mut table: NewTable) -> Result<Response> {
         self.create_namespace(&name.namespace).await?;
         table.properties.insert("format-version".into(), (table.version as u8).to_string());
         let spec = table.spec.bind(table.schema.clone())?;
@@ -352,7 +352,7 @@ impl Catalog for RestCatalog {
         if let Some(root) = self.client.properties.get("location-root") {
             body["location"] = super::metadata_file::table_location(root.trim_end_matches('/'), name).into();
         }
-        outcome(self.post_table(name, &body).await, |answer| self.store_for(name, answer))
+        outcome(self.post_table(name, &body).await, |answer| self.store_for(name, answer)).map(Response::from)
     }
 
     async fn commit(
@@ -361,10 +361,11 @@ impl Catalog for RestCatalog {
         base: &Loaded,
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<Loaded>> {
+    ) -> Result<Response> {
         let identifier = json!({"namespace": name.namespace.split('.').collect::<Vec<_>>(), "name": name.table});
         let body = json!({"identifier": identifier, "requirements": requirements, "updates": updates});
         outcome(self.client.call(Method::POST, self.client.table_url(name), Some(&body)).await, |_| base.store.clone())
+            .map(Response::from)
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {

@@ -12,7 +12,7 @@ use sqlx::any::{AnyPoolOptions, AnyRow};
 use sqlx::{AnyPool, Executor, Row};
 
 use super::metadata_file::{self, table_location};
-use super::{Access, Catalog, Loaded, NewTable, Outcome};
+use super::{Access, Catalog, Loaded, NewTable, Outcome, Response};
 use crate::config::{Config, TableName, connect};
 use crate::error::{Error, ErrorKind, Result};
 use crate::table::storage::{AnyStore, Store, directory_uri};
@@ -227,7 +227,7 @@ impl Catalog for SqlCatalog {
         metadata_file::read(&self.store, row.try_get(0).map_err(failure)?, known).await.map(Some)
     }
 
-    async fn create(&self, name: &TableName, table: NewTable) -> Result<Outcome<Loaded>> {
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<Response> {
         self.add_namespace(name).await?;
         let staged = metadata_file::stage_first(&self.store, table_location(&self.warehouse, name), table).await?;
         let swap = self.add_table(name, &staged.loaded.location).await?;
@@ -240,9 +240,9 @@ impl Catalog for SqlCatalog {
         base: &Loaded,
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<Loaded>> {
+    ) -> Result<Response> {
         let Some(staged) = metadata_file::stage_next(base, &requirements, updates).await? else {
-            return Ok(Outcome::Conflict);
+            return Ok(Outcome::Conflict.into());
         };
         let swap = self.swap_pointer(name, &base.location, &staged.loaded.location).await?;
         Ok(staged.settle(swap).await)

@@ -1,21 +1,19 @@
-//! The commit path of every writer: one attempt, behind the fence.
+//! Turns an edit into a snapshot: it writes the manifests, and gives the updates that a catalog applies.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use iceberg::spec::{DataFile, Schema, Snapshot, SnapshotReference, SnapshotRetention, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
-use super::catalog::Outcome;
-use super::manifest_writer::ManifestWriter;
-use super::state::{SUMMARY_KEY, State, copy_key};
-use super::summary::summarize;
-use super::{Contents, Entry, Table};
+use super::decide::SnapshotLink;
+use super::{Attempt, Landed};
 use crate::clock;
 use crate::error::{Error, Result};
-use crate::observe::metrics;
-use crate::safeguard::Safeguard;
+use crate::table::manifest_writer::ManifestWriter;
+use crate::table::state::{SUMMARY_KEY, State, copy_key};
+use crate::table::summary::summarize;
+use crate::table::{Entry, Scope, Table};
 
 #[derive(Clone)]
 pub struct NewFile {
@@ -31,7 +29,7 @@ impl NewFile {
     pub fn as_entry(&self) -> Entry {
         Entry {
             file: self.file.clone(),
-            scope: super::Scope::new(self.spec_id, self.file.partition()),
+            scope: Scope::new(self.spec_id, self.file.partition()),
             sequence: 0,
             file_sequence: 0,
             snapshot_id: 0,
@@ -40,8 +38,8 @@ impl NewFile {
     }
 }
 
-/// What one snapshot changes.
-#[derive(Default)]
+/// What one snapshot changes. It holds files and no rows, so its size does not depend on memory.
+#[derive(Clone, Default)]
 pub struct Edit {
     pub added: Vec<NewFile>,
     pub removed: Vec<Arc<Entry>>,
@@ -53,40 +51,8 @@ pub struct Edit {
 }
 
 impl Table {
-    /// Changes the metadata alone, if the schema is still the one that was loaded.
-    pub async fn update(
-        &mut self,
-        mut requirements: Vec<TableRequirement>,
-        updates: Vec<TableUpdate>,
-    ) -> Result<Outcome<()>> {
-        if self.is_resting {
-            return Ok(Outcome::Conflict);
-        }
-        let metadata = self.metadata();
-        requirements.push(TableRequirement::UuidMatch { uuid: metadata.uuid() });
-        requirements.push(TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() });
-        if updates.iter().any(|update| matches!(update, TableUpdate::AddSchema { .. })) {
-            requirements
-                .push(TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() });
-        }
-        Ok(match self.catalog.commit(&self.name, &self.loaded, requirements, updates).await? {
-            Outcome::Committed(loaded) => {
-                self.set_loaded(loaded)?;
-                Outcome::Committed(())
-            }
-            Outcome::Unknown(cause) if Safeguard::UnknownOutcome.holds() => Outcome::Unknown(cause),
-            Outcome::Conflict | Outcome::Unknown(_) => Outcome::Conflict,
-        })
-    }
-
-    /// Holds if nobody has committed to the branch since the table was loaded.
-    pub fn head_unchanged(&self) -> TableRequirement {
-        let snapshot_id = self.metadata().snapshot_for_ref(self.branch()).map(|head| head.snapshot_id());
-        TableRequirement::RefSnapshotIdMatch { r#ref: self.branch().to_owned(), snapshot_id }
-    }
-
     /// The updates that make `schema` the current one, and the schema with the id that it then has.
-    pub(super) fn schema_updates(&self, schema: Schema) -> Result<(Schema, Vec<TableUpdate>)> {
+    pub(in crate::table) fn schema_updates(&self, schema: Schema) -> Result<(Schema, Vec<TableUpdate>)> {
         let same = |other: &Schema| {
             other.as_struct() == schema.as_struct()
                 && other.identifier_field_ids().collect::<std::collections::BTreeSet<_>>()
@@ -113,9 +79,12 @@ impl Table {
         ))
     }
 
-    /// Commits a snapshot on top of the head that was loaded, and returns its files.
-    pub async fn commit(&mut self, edit: &Edit) -> Result<Outcome<Contents>> {
-        let (now, started) = (clock::now_ms(), Instant::now());
+    /// Writes a snapshot on top of the head that was loaded.
+    pub(super) async fn write_snapshot(
+        &self,
+        edit: Edit,
+    ) -> Result<(Attempt, Vec<TableRequirement>, Vec<TableUpdate>)> {
+        let now = clock::now_ms();
         let max_age_ms = clock::millis(self.settings.maintenance.orphan_grace / 2);
         if edit.added.iter().any(|new| now - new.started_ms > max_age_ms) {
             return Err(Error::stale(
@@ -128,9 +97,9 @@ impl Table {
         };
         let (snapshot_id, sequence) = ((clock::random() >> 1).cast_signed(), self.metadata().next_sequence_number());
         let writer = ManifestWriter { table: self, schema: schema.clone(), snapshot_id, sequence };
-        let files = writer.write(&self.contents().await?, edit).await?;
+        let files = writer.write(&self.contents().await?, &edit).await?;
 
-        let mut summary = summarize(edit, &files.contents);
+        let mut summary = summarize(&edit, &files.contents);
         // Maintaining someone else's table must not give it offsets, which would outrank `start` when it is adopted.
         let has_state =
             edit.state != State::default() || self.metadata().properties().contains_key(&copy_key(self.branch()));
@@ -170,50 +139,17 @@ impl Table {
                 reference: SnapshotReference::new(snapshot_id, retention),
             },
         ]);
-        let outcome = self.update(vec![self.head_unchanged()], updates).await?;
-        metrics::commit(&self.name, started.elapsed(), matches!(outcome, Outcome::Conflict));
-        Ok(match outcome {
-            Outcome::Committed(()) => {
-                self.manifests.keep(&files.manifest_list, &files.contents);
-                Outcome::Committed(files.contents)
-            }
-            Outcome::Conflict => {
-                self.discard(files.written).await;
-                Outcome::Conflict
-            }
-            // Only orphan cleaning may delete these files now.
-            Outcome::Unknown(cause) => Outcome::Unknown(cause),
-        })
-    }
-
-    /// Deletes files that no snapshot names. One that the store refuses does not keep the others.
-    pub async fn delete_files(&self, paths: Vec<String>) -> Result<()> {
-        use futures::StreamExt;
-        let paths: std::collections::BTreeSet<String> = paths.into_iter().collect();
-        let deletes = futures::stream::iter(paths).map(|path| async move { self.store().delete(&path).await });
-        deletes.buffer_unordered(8).fold(Ok(()), |outcome, deleted| async move { outcome.and(deleted) }).await
-    }
-
-    /// For files that no snapshot ever named. One that stays behind is an orphan, and does no harm.
-    pub async fn discard(&self, paths: Vec<String>) {
-        let _ = self.delete_files(paths).await;
-    }
-
-    /// Stores those of the properties that differ.
-    pub async fn set_properties(&mut self, mut properties: HashMap<String, String>) -> Result<()> {
-        for _ in 0..10 {
-            properties.retain(|name, value| self.metadata().properties().get(name) != Some(value));
-            let updates = vec![TableUpdate::SetProperties { updates: properties.clone() }];
-            if properties.is_empty() || self.update(Vec::new(), updates).await?.landed()?.is_some() {
-                return Ok(());
-            }
-            self.refresh().await?;
-        }
-        Err(Error::endless_conflicts())
-    }
-
-    /// For the files of a commit that is known to have lost.
-    pub async fn discard_files(&self, files: &[NewFile]) {
-        self.discard(files.iter().map(|new| new.file.file_path().to_owned()).collect()).await;
+        let attempt = Attempt {
+            snapshot: Some(SnapshotLink {
+                id: snapshot_id,
+                parent: self.head().map(|head| head.snapshot_id()),
+                sequence,
+            }),
+            asserted_head: self.metadata().snapshot_for_ref(self.branch()).map(|head| head.snapshot_id()),
+            manifests: files.written,
+            metadata_file: None,
+            landed: Landed { snapshot_id, sequence, contents: files.contents, edit },
+        };
+        Ok((attempt, vec![self.head_unchanged()], updates))
     }
 }

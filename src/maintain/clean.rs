@@ -1,0 +1,78 @@
+//! Expiry and orphan removal. They delete files for good, so on a table that Frazil did not create they run only on request.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use super::expire::{self, RefChange};
+use super::{Effort, Work, orphans, retention};
+use crate::config::MaintenanceSettings;
+use crate::error::Result;
+use crate::table::{Table, profile};
+
+/// Nobody travels in the snapshots of Frazil's own tables: they only have to outlast a read.
+const INTERNAL_HISTORY: Duration = Duration::from_secs(600);
+
+/// The retention of a changelog or a state table, whose main table has `settings`.
+pub fn internal_retention(settings: &MaintenanceSettings) -> MaintenanceSettings {
+    let history = settings.min_age.min(INTERNAL_HISTORY);
+    MaintenanceSettings {
+        min_age: history,
+        max_age: history,
+        max_snapshots: 1,
+        daily_tags: 0,
+        yields_to_size: true,
+        ..settings.clone()
+    }
+}
+
+/// Whether a setting that deletes files is on for this table.
+fn allows(table: &Table, setting: Option<bool>) -> bool {
+    table.property("gc.enabled") != Some(false) && setting.unwrap_or(table.property(profile::CREATED) == Some(true))
+}
+
+pub async fn clean(
+    table: &mut Table,
+    settings: &MaintenanceSettings,
+    commit_turn: &Mutex<()>,
+    effort: Effort,
+    seeks_orphans: bool,
+    work: &mut Work,
+) -> Result<()> {
+    let dry_run = effort == Effort::DryRun;
+    work.changed_tags +=
+        expire::change_refs(table, RefChange::DailyTags(settings.daily_tags), commit_turn, dry_run).await?;
+    if allows(table, settings.expire) {
+        work.removed_refs += expire::change_refs(table, RefChange::RemoveOutlived, commit_turn, dry_run).await?;
+        let due = expire::due(table, settings).len();
+        if dry_run {
+            work.expired_snapshots += due;
+        } else if due > if effort.is_bounded() { table.metadata().snapshots().len() / 20 } else { 0 } {
+            table.check_owner().await?;
+            expire::expire(table, &|table| expire::due(table, settings), commit_turn, work).await?;
+        }
+    }
+    if seeks_orphans && allows(table, settings.orphans) {
+        let orphans = orphans::find(table, settings.orphan_grace).await?;
+        if !dry_run && !orphans.is_empty() {
+            table.check_owner().await?;
+            table.delete_files(orphans.clone()).await?;
+        }
+        work.orphans.extend(orphans);
+    }
+    Ok(())
+}
+
+/// For a writer to call after its commit. It expires snapshots if the metadata file is about to outgrow its limit,
+/// since maintenance may be at a long compaction, or on another worker.
+pub async fn bound_metadata(table: &mut Table) -> Result<()> {
+    let own = &table.settings().maintenance;
+    let is_changelog = table.metadata().properties().contains_key(profile::CHANGELOG_OF);
+    let settings = if is_changelog { internal_retention(own) } else { own.clone() };
+    let is_large = settings.yields_to_size && retention::is_overfull(table.metadata());
+    if !is_large || !allows(table, settings.expire) || expire::due(table, &settings).is_empty() {
+        return Ok(());
+    }
+    table.check_owner().await?;
+    expire::expire(table, &|table| expire::due(table, &settings), &Mutex::default(), &mut Work::default()).await
+}

@@ -1,0 +1,234 @@
+//! The commit driver. Every writer stages its change, and only this module publishes one.
+//!
+//! It alone reads a catalog's answer, finds out whether a commit landed, retries, and discards staged files. Its
+//! invariants: a staged file is deleted only when the table proves that no commit which names it can land, and a change
+//! is staged again only when the table proves that its last attempt has not landed. It never rebases a change: the
+//! writer stages it anew on the newer parent, or gives it up.
+
+mod decide;
+mod snapshot;
+mod staging;
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use iceberg::{TableRequirement, TableUpdate};
+
+use self::decide::{Evidence, SnapshotLink, fate_of_snapshot};
+pub use self::decide::{Fate, fate_of_metadata_file};
+pub use self::snapshot::{Edit, NewFile};
+use super::catalog::{Outcome, Response};
+use super::state::ancestry;
+use super::{Contents, Table};
+use crate::error::{Error, Result};
+use crate::observe::metrics;
+use crate::retry::Retries;
+use crate::safeguard::Safeguard;
+
+pub enum Change {
+    Snapshot(Box<Edit>),
+    Metadata { requirements: Vec<TableRequirement>, updates: Vec<TableUpdate> },
+}
+
+impl From<Edit> for Change {
+    fn from(edit: Edit) -> Self {
+        Self::Snapshot(Box::new(edit))
+    }
+}
+
+impl Change {
+    /// None where there is nothing to update.
+    pub fn metadata(requirements: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Option<Self> {
+        (!updates.is_empty()).then_some(Self::Metadata { requirements, updates })
+    }
+}
+
+#[async_trait]
+pub trait Writer: Send {
+    /// The change on top of `table`. It is asked again after each lost race, with the table reloaded.
+    /// None means that nothing is left to do, or that the work no longer fits the table.
+    async fn stage(&mut self, table: &Table) -> Result<Option<Change>>;
+
+    /// The files that it has written. The driver deletes those that no commit can name.
+    fn files(&self) -> Vec<&NewFile> {
+        Vec::new()
+    }
+}
+
+pub struct StagedChange<'a> {
+    pub table: &'a mut Table,
+    pub writer: &'a mut dyn Writer,
+}
+
+/// A commit that landed. For one that changed only metadata it is empty.
+#[derive(Default)]
+pub struct Landed {
+    pub snapshot_id: i64,
+    pub sequence: i64,
+    pub contents: Contents,
+    pub edit: Edit,
+}
+
+/// Publishes the changes one after another. Each gives none where its writer had nothing to commit, or gave up.
+pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed>>> {
+    let mut outcomes = Vec::new();
+    for StagedChange { table, writer } in changes {
+        let mut driver = Driver { table, unsettled: Vec::new(), unneeded: BTreeSet::new() };
+        let outcome = driver.drive(writer).await;
+        driver.discard(writer, outcome.as_ref().ok().and_then(Option::as_ref)).await;
+        outcomes.push(outcome?);
+    }
+    Ok(outcomes)
+}
+
+/// One request to the catalog.
+#[derive(Default)]
+struct Attempt {
+    /// None for a change of metadata alone.
+    snapshot: Option<SnapshotLink>,
+    /// The head that it asserts; none for a branch that does not exist.
+    asserted_head: Option<i64>,
+    manifests: Vec<String>,
+    metadata_file: Option<String>,
+    /// What it is if it lands.
+    landed: Landed,
+}
+
+impl Attempt {
+    fn fate(&self, table: &Table) -> Fate {
+        let by_file = self.metadata_file.as_ref().map(|file| fate_of_metadata_file(file, &table.metadata_history()));
+        let Some(snapshot) = self.snapshot else {
+            // Its writer sees in the table whether the change is still needed.
+            return by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or(Fate::Pending);
+        };
+        let metadata = table.metadata();
+        let link = |own: &iceberg::spec::SnapshotRef| SnapshotLink {
+            id: own.snapshot_id(),
+            parent: own.parent_snapshot_id(),
+            sequence: own.sequence_number(),
+        };
+        let links: Vec<SnapshotLink> =
+            ancestry(metadata, metadata.snapshot_for_ref(table.branch())).map(link).collect();
+        let evidence = Evidence {
+            has_snapshot: metadata.snapshot_by_id(snapshot.id).is_some(),
+            is_unmoved: links.first().map(|head| head.id) == self.asserted_head,
+            ancestry: &links,
+        };
+        // A catalog that stores a pointer swaps whole metadata files, so their line decides too.
+        by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
+    }
+}
+
+struct Driver<'a> {
+    table: &'a mut Table,
+    /// The attempts that are not known to have lost.
+    unsettled: Vec<Attempt>,
+    /// The files of those that have.
+    unneeded: BTreeSet<String>,
+}
+
+impl Driver<'_> {
+    async fn drive(&mut self, writer: &mut dyn Writer) -> Result<Option<Landed>> {
+        let mut retries = Retries::for_conflicts();
+        self.table.wake().await?;
+        loop {
+            let Some(change) = writer.stage(self.table).await? else { return Ok(None) };
+            let (started, is_snapshot) = (Instant::now(), matches!(change, Change::Snapshot(_)));
+            let outcome = self.send(change).await;
+            if is_snapshot {
+                metrics::commit(&self.table.name, started.elapsed(), matches!(outcome, Ok(Outcome::Conflict)));
+            }
+            let failure = match outcome {
+                Ok(Outcome::Committed(landed)) => {
+                    // Earlier attempts had the same parent.
+                    self.settle();
+                    return Ok(Some(landed));
+                }
+                Ok(Outcome::Conflict) => None,
+                Ok(Outcome::Unknown(cause)) => Some(Error::outage(format!("a commit's outcome is unknown: {cause}"))),
+                Err(error) => Some(error),
+            };
+            let safeguard = if failure.is_none() { Safeguard::RefusalIsNoProof } else { Safeguard::UnknownOutcome };
+            if !safeguard.holds() {
+                self.unsettled.clear();
+            }
+            let may_retry = if failure.is_none() { retries.after_conflict().await } else { Ok(()) };
+            if let Err(error) = self.table.refresh().await {
+                return Err(failure.unwrap_or(error));
+            }
+            let last = self.unsettled.last().map(|attempt| attempt.fate(self.table));
+            if let Some(landed) = self.settle() {
+                return Ok(Some(landed));
+            }
+            match failure {
+                // Some catalogs refuse a commit that has lost a race as a bad request.
+                Some(_) if last == Some(Fate::Lost) => retries.after_conflict().await?,
+                Some(error) => return Err(error),
+                None => may_retry?,
+            }
+            if self.unsettled.iter().any(|attempt| attempt.fate(self.table) == Fate::Unknown) {
+                return Err(Error::stale("a commit met a conflict, and the table no longer shows whether it landed"));
+            }
+        }
+    }
+
+    /// Makes one attempt. Unless the catalog confirms it, it is left among the unsettled ones.
+    async fn send(&mut self, change: Change) -> Result<Outcome<Landed>> {
+        let (mut attempt, mut requirements, updates) = match change {
+            Change::Snapshot(edit) => self.table.write_snapshot(*edit).await?,
+            Change::Metadata { requirements, updates } => (Attempt::default(), requirements, updates),
+        };
+        let (table, metadata) = (&*self.table, self.table.metadata());
+        requirements.push(TableRequirement::UuidMatch { uuid: metadata.uuid() });
+        requirements.push(TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() });
+        if updates.iter().any(|update| matches!(update, TableUpdate::AddSchema { .. })) {
+            requirements
+                .push(TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() });
+        }
+        let outcome = match table.catalog.commit(&table.name, &table.loaded, requirements, updates).await {
+            Ok(Response { outcome: Outcome::Committed(loaded), .. }) => {
+                if let (Some(snapshot), Some(list)) = (attempt.snapshot, attempt.manifests.last()) {
+                    tracing::debug!(table = %table.name, snapshot = snapshot.id, "committed");
+                    table.manifests.keep(list, &attempt.landed.contents);
+                }
+                if let Err(error) = self.table.set_loaded(loaded) {
+                    self.unsettled.push(attempt);
+                    return Err(error);
+                }
+                return Ok(Outcome::Committed(attempt.landed));
+            }
+            Ok(Response { outcome, metadata_file }) => {
+                attempt.metadata_file = metadata_file;
+                Ok(if let Outcome::Unknown(cause) = outcome { Outcome::Unknown(cause) } else { Outcome::Conflict })
+            }
+            Err(error) => Err(error),
+        };
+        self.unsettled.push(attempt);
+        outcome
+    }
+
+    /// Takes out the attempts whose fate the table shows, and returns the one that landed.
+    fn settle(&mut self) -> Option<Landed> {
+        let mut landed = None;
+        for attempt in std::mem::take(&mut self.unsettled) {
+            match attempt.fate(self.table) {
+                Fate::Landed => landed = Some(attempt.landed),
+                Fate::Lost => self.unneeded.extend(attempt.manifests.into_iter().chain(attempt.metadata_file)),
+                Fate::Pending | Fate::Unknown => self.unsettled.push(attempt),
+            }
+        }
+        landed
+    }
+
+    /// Deletes what no commit can name. A file that stays behind is an orphan, and does no harm.
+    async fn discard(self, writer: &mut dyn Writer, landed: Option<&Landed>) {
+        let mut unneeded = self.unneeded;
+        unneeded.extend(writer.files().into_iter().map(|new| new.file.file_path().to_owned()));
+        let edits = self.unsettled.iter().map(|attempt| &attempt.landed).chain(landed).map(|landed| &landed.edit);
+        for new in edits.flat_map(|edit| &edit.added) {
+            unneeded.remove(new.file.file_path());
+        }
+        let _ = self.table.delete_files(unneeded.into_iter().collect()).await;
+    }
+}

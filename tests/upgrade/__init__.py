@@ -1,0 +1,1 @@
+"""Warehouses that an earlier Frazil wrote go on under this one."""
