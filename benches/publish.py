@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bed import readers
 from bed.frazil import Frazil
-from bed.services.shop import Shop
+from bed.jobs.shop import Shop
 
 CASES = (("position", "delta"), ("vector", "delta"), ("rewrite", "delta"), ("rewrite", "hudi"))
 LOGS = ("_delta_log", "_delta_vectors", "hudi/.hoodie")

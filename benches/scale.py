@@ -14,8 +14,8 @@ import scale_keys
 import scale_topics
 from bed.cache import CACHE
 from bed.frazil import FORMATS, binary
-from bed.kafka import Kafka
-from bed.registry import Registry
+from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
 from scale_stage import Stage
 
 PARTS = {"topics": scale_topics.measure, "keys": scale_keys.measure, "failover": scale_failover.measure}

@@ -7,8 +7,8 @@ from typing import Any
 
 from bed.frazil import Frazil
 from bed.process import Process, wait_until
+from bed.tables.watch import Watch
 from bed.usage import MIB, peak_bytes
-from bed.watch import Watch
 from scale_stage import PATIENCE_SECONDS, Result, Shops, Stage, stop
 
 WORKERS, TABLES = 3, 6

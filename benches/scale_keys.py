@@ -14,8 +14,9 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
 from bed.frazil import Frazil
+from bed.stream.debezium import terse_template
+from bed.tables.watch import Watch
 from bed.usage import MIB, open_bytes, peak_bytes
-from bed.watch import Watch
 from scale_stage import PATIENCE_SECONDS, Result, Stage, stop
 
 TOPIC, TABLE = "large.public.accounts", "large_public.accounts"
@@ -25,10 +26,7 @@ SCHEMA = pa.schema(
 )
 # A row follows from its id and version, here and in `Updates.send`.
 ROW = "id, version, (id * 7919 + version) % 1000003 AS balance, 'owner ' || (id + version) % 99991 AS owner"
-UPDATE = (
-    b'{"before":null,"after":{"id":%d,"version":%d,"balance":%d,"owner":"owner %d"},'
-    b'"source":{"connector":"postgresql","ts_ms":%d,"sequence":"[null,\\"%d\\"]"},"op":"u"}'
-)
+UPDATE = terse_template("u", id="%d", version="%d", balance="%d", owner="owner %d")
 
 
 def write_table(frazil: Frazil, keys: int) -> None:

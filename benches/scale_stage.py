@@ -10,13 +10,12 @@ from typing import Any
 from confluent_kafka.admin import NewTopic
 
 from bed import readers
-from bed.encoding import Encoder
 from bed.frazil import Frazil
-from bed.kafka import Kafka
-from bed.orders import Event, Orders, assert_same_rows
 from bed.process import Process
-from bed.registry import Registry
-from bed.watch import Watch
+from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
+from bed.sources.orders import Encoder, Event, Orders, assert_same_rows
+from bed.tables.watch import Watch
 
 PATIENCE_SECONDS = 1800
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from bed.tables.watch import Watch
 from bed.usage import MIB, peak_bytes
-from bed.watch import Watch
 from scale_stage import PATIENCE_SECONDS, Result, Shops, Stage, stop
 
 

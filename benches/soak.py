@@ -17,12 +17,11 @@ from typing import Any
 
 from bed import readers
 from bed.cache import CACHE
-from bed.encoding import Encoder
 from bed.frazil import FORMATS, Frazil, binary
-from bed.kafka import Kafka
-from bed.orders import Event, Orders, assert_same_rows
 from bed.process import Process, wait_until
-from bed.registry import Registry
+from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
+from bed.sources.orders import Encoder, Event, Orders, assert_same_rows
 from output import hardware, print_row
 
 TOPIC, TABLE = "soak.public.orders", "soak_public.orders"

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bed.cache import CACHE
-from bed.encoding import ENCODINGS
 from bed.frazil import binary
-from bed.kafka import Kafka
-from bed.registry import Registry
+from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
+from bed.stream.encoding import ENCODINGS
 from output import hardware
 from suite import chart, peers, plan
 from suite.hold import hold

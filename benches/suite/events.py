@@ -7,7 +7,7 @@ and the table that must result.
 import dataclasses
 from typing import Literal
 
-from bed.orders import START_MS, STATUSES
+from bed.sources.orders import START_MS, STATUSES
 
 SEED = 7
 PARTITIONS = 4

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from bed import kafka, maven
+from bed import maven
 from bed.cache import program
 from bed.process import HOST, Process, free_port
 from bed.readers import ICEBERG, JAVA_ARTIFACTS
+from bed.servers import kafka
 from suite.events import Base, appended, folded
 from suite.native import Figures
 from suite.plan import Workload

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from bed.encoding import ENCODINGS
 from bed.frazil import FORMATS
+from bed.stream.encoding import ENCODINGS
 from suite.events import Base, Events
 
 PEERS = ("connect", "spark", "flink")

@@ -1,4 +1,8 @@
-"""Events as the Kafka records of Debezium's PostgreSQL connector, encoded a column at a time."""
+"""Events as the Kafka records of Debezium's PostgreSQL connector, encoded a column at a time.
+
+The schemas are those of `bed.sources.orders`. The values are made here in SQL, since `bed.stream` makes one event at
+a time, which is too slow for the tens of millions of a full run.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,10 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bed.avro import Schema, avro_schema
-from bed.connect import DEBEZIUM
-from bed.orders import COLUMNS, ENVELOPE, KEY, START_MS
-from bed.registry import Registry
+from bed.servers.registry import Registry
+from bed.sources.orders import COLUMNS, ENVELOPE, KEY, START_MS
+from bed.stream.avro import avro_schema
+from bed.stream.debezium import DEBEZIUM
+from bed.stream.schemas import Schema
 from suite.events import PARTITIONS, ROW, Events
 
 BATCH_ROWS = 20_000

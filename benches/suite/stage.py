@@ -15,9 +15,9 @@ from confluent_kafka import Producer
 from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
-from bed.kafka import Kafka
-from bed.orders import COLUMNS
-from bed.registry import Registry
+from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
+from bed.sources.orders import COLUMNS
 from suite import records
 from suite.check import Checker
 from suite.events import MACROS, PARTITIONS, Base, Events

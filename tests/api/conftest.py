@@ -7,7 +7,6 @@ import pytest
 
 from bed import readers
 from bed.api import Worker, sink_config
-from bed.feed import Feed
 from bed.process import HOST
 
 
@@ -39,11 +38,6 @@ class Clicks:
     def assert_stored_once(self):
         numbers = readers.read_pyiceberg(self._frazil.location(self.table))["number"].to_pylist()
         assert sorted(numbers) == list(range(self.sent))
-
-
-@pytest.fixture
-def feed(kafka, frazil):
-    return Feed(kafka, frazil)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from bed.api import EVERY_ADDRESS, SINK
-from bed.services.web import basic
+from bed.servers.web import basic
 
 TOKEN = "a-token-of-some-length"
 VALIDATE = f"/connector-plugins/{SINK}/config/validate"

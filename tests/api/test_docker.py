@@ -12,7 +12,7 @@ import yaml
 
 from bed.api import EVERY_ADDRESS
 from bed.cache import CHECKOUT, install_package, locked
-from bed.services.install import conda
+from bed.install import conda
 
 DOCKER = CHECKOUT / "docker"
 MONITORING = DOCKER / "monitoring"

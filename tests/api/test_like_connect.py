@@ -2,7 +2,7 @@
 
 import re
 
-from bed import connect_cluster
+from bed.servers import connect_cluster
 
 # Connect leaves these null where it has nothing to say.
 OPTIONAL_TEXT = {"default_value", "documentation", "group", "value", "version"}

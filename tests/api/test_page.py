@@ -9,10 +9,9 @@ from playwright.sync_api import expect
 
 from bed import browser
 from bed.api import EVERY_ADDRESS
-from bed.encoding import Encoder
-from bed.feed import follow
-from bed.orders import Orders
-from bed.services.web import Response, Server
+from bed.jobs.feed import follow
+from bed.servers.web import Response, Server
+from bed.sources.orders import Encoder, Orders
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # An error names a field that the schema lacks.

@@ -7,8 +7,8 @@ import subprocess
 from bed import readers
 from bed.api import announced_port
 from bed.cache import CHECKOUT
-from bed.orders import assert_same_rows
 from bed.process import Process
+from bed.sources.orders import assert_same_rows
 
 
 def test_a_pause_ends_the_reading_and_the_lag_shows_it(feed, frazil, kafka, start):

@@ -5,7 +5,7 @@ import json
 import sqlite3
 from pathlib import Path
 
-from bed.feed import follow
+from bed.jobs.feed import follow
 from bed.process import Process
 from bed.usage import MIB, peak_bytes, peak_bytes_at_exit
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bed.frazil import Frazil
 from bed.process import HOST, Process
-from bed.services.web import Request, Response, forward
+from bed.servers.web import Request, Response, forward
 
 SINK = "org.apache.iceberg.connect.IcebergSinkConnector"
 JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"

@@ -53,6 +53,10 @@ class Frazil:
         for process in self._started:
             assert "panicked at" not in process.output(), process.output()
 
+    def local_warehouse(self) -> Path:
+        assert self.warehouse, "this installation has no warehouse directory"
+        return self.warehouse
+
     def configure(self, **sections: Any) -> Self:
         """Merges settings into the configuration file, as in `configure(commit={"interval": "1s"})`."""
         self.settings = _merged(self.settings, sections)

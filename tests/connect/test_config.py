@@ -8,10 +8,9 @@ import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
-from bed.encoding import Dump
-from bed.kafka import write_properties
-from bed.orders import COLUMNS, Orders
-from bed.sink import JSON_CONVERTER, TABULAR, connector, transforms, write_connector
+from bed.servers.apache_sink import JSON_CONVERTER, TABULAR, connector, transforms, write_connector
+from bed.servers.kafka import write_properties
+from bed.sources.orders import COLUMNS, Dump, Orders
 
 TOPIC = "shop.public.orders"
 BROKERS = "kafka.invalid:9092"  # Only printed: the records come from dumps.

@@ -11,7 +11,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from bed.api import Worker, sink_config
 from bed.process import HOST
-from bed.services.web import Response, Server, answer
+from bed.servers.web import Response, Server, answer
 
 TABLE = "web.clicks"
 

@@ -9,11 +9,10 @@ from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, TopicPartiti
 from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
-from bed.encoding import Encoder
-from bed.orders import COLUMNS, START_MS, Orders
 from bed.process import wait_until
-from bed.sink import SinkWorker, connector, transforms, write_connector
-from streams import corpus
+from bed.servers.apache_sink import SinkWorker, connector, transforms, write_connector
+from bed.sources import corpus
+from bed.sources.orders import COLUMNS, START_MS, Encoder, Orders
 
 
 @pytest.fixture(scope="module")

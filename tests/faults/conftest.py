@@ -2,10 +2,9 @@
 
 import pytest
 
-from bed.kafka import Kafka
-from bed.services.rest import RestCatalog
-from bed.services.s3 import S3
-from faults.site import Site
+from bed.fixtures import glue, glue_server, rest, s3  # noqa: F401
+from bed.jobs.site import Site
+from bed.servers.kafka import Kafka
 
 
 @pytest.fixture(scope="package")
@@ -25,19 +24,7 @@ def kafka(broker):
             deleted.result()
 
 
-@pytest.fixture(scope="package")
-def s3(tmp_path_factory):
-    with S3(tmp_path_factory.mktemp("faults-s3")) as server:
-        yield server
-
-
-@pytest.fixture(scope="package")
-def rest(tmp_path_factory, s3):
-    with RestCatalog(tmp_path_factory.mktemp("faults-rest"), s3) as server:
-        yield server
-
-
 @pytest.fixture
-def site(kafka, rest, s3, frazil):
+def site(kafka, rest, s3, frazil):  # noqa: F811
     with Site(frazil, kafka, rest, s3) as ready:
         yield ready

@@ -6,15 +6,15 @@ import threading
 
 import pytest
 
-from bed.feed import Feed, follow
-from bed.orders import assert_same_rows
+from bed.jobs.feed import Feed, follow
+from bed.jobs.site import commits_rows
 from bed.readers import read_pyiceberg
-from bed.services.faults import always
-from bed.services.rest import rest_error
+from bed.servers.faults import always
+from bed.servers.rest import rest_error
+from bed.sources.accounts import Accounts, new_group
+from bed.sources.orders import assert_same_rows
+from bed.tables.watch import Watch
 from bed.usage import open_bytes
-from bed.watch import Watch
-from faults.accounts import Accounts, new_group
-from faults.site import commits_rows
 
 # More keys than the index's share of 16 MiB holds.
 SPILLING_ROWS = 130_000

@@ -1,13 +1,13 @@
-"""Commits of running workers go wrong. tests/services/test_rest_status.py has each status by itself."""
+"""Commits of running workers go wrong. tests/catalogs/test_rest_status.py has each status by itself."""
 
 import collections
 import threading
 
 import pytest
 
-from bed.services.rest import adds_snapshot, rest_error
-from bed.services.web import HANG_UP
-from faults.site import APPEND, commits_rows, table_of
+from bed.jobs.site import APPEND, commits_rows, table_of
+from bed.servers.rest import adds_snapshot, rest_error
+from bed.servers.web import HANG_UP
 
 TIMED_OUT = rest_error(504, "CommitStateUnknownException")
 

@@ -5,12 +5,12 @@ import warnings
 
 import pytest
 
-from bed.feed import Feed, follow
-from bed.orders import assert_same_rows
+from bed.disk import FileSizeLimit, SmallDisk, can_mount
+from bed.jobs.feed import Feed, follow
 from bed.readers import read_pyiceberg
+from bed.sources.accounts import Accounts, new_group
+from bed.sources.orders import assert_same_rows
 from bed.usage import MIB, open_bytes
-from faults.accounts import Accounts, new_group
-from faults.disk import FileSizeLimit, SmallDisk, can_mount
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from bed.frazil import FORMATS
-from bed.services.rest import adds_snapshot
-from bed.services.web import HANG_UP
-from faults.site import PROTOCOLS, commits_rows
+from bed.jobs.site import PROTOCOLS, commits_rows
+from bed.servers.rest import adds_snapshot
+from bed.servers.web import HANG_UP
 
 MOMENTS = ("before a commit lands", "before a commit is confirmed", "at any time")
 

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
+from bed.jobs.sink import ITEMS
+from bed.stream.debezium import Table
+from bed.stream.dump import Record, line
+from bed.stream.schemas import LONG, STRING
 from bed.usage import MIB, peak_bytes
-from streams.connect import LONG, STRING
-from streams.debezium import Table
-from streams.dump import Record, line
-from streams.sink import ITEMS, Sink
 
 TOPIC = "shop.public.items"
 SMALL, DEFAULT = 128 * MIB, 1024 * MIB
@@ -60,11 +60,6 @@ def write(path, records):
             ends[record.partition] = ends.get(record.partition, -1) + 1
             file.write(line(record, ends[record.partition]))
     return path
-
-
-@pytest.fixture
-def sink(frazil, request):
-    return Sink(frazil, request.getfixturevalue)
 
 
 def run_within(sink, records, limit=SMALL):

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from bed.readers import read_pyiceberg
+from bed.sources.accounts import Accounts, new_group
+from bed.tables.watch import Watch
 from bed.usage import MIB, open_bytes, peak_bytes, peak_bytes_at_exit
-from bed.watch import Watch
-from faults.accounts import Accounts, new_group
 
 pytestmark = pytest.mark.parametrize("limit", [128, pytest.param(256, marks=pytest.mark.full)], ids="{}MiB".format)
 

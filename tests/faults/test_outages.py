@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from bed.encoding import Encoder
-from bed.services.faults import always
-from bed.services.rest import rest_error
-from bed.services.s3 import s3_error
-from bed.services.web import HANG_UP
+from bed.servers.faults import always
+from bed.servers.rest import rest_error
+from bed.servers.s3 import s3_error
+from bed.servers.web import HANG_UP
+from bed.sources.orders import Encoder
 
 lasting = pytest.mark.parametrize("seconds", [0, pytest.param(130, marks=pytest.mark.full)], ids=["brief", "minutes"])
 

@@ -1,7 +1,6 @@
 """A catalog applies a commit and reports a failure. Passing errors and lost races cost no finished work."""
 
 import concurrent.futures
-import contextlib
 import itertools
 import secrets
 import threading
@@ -11,19 +10,19 @@ import pytest
 from pyiceberg.catalog.glue import GlueCatalog
 
 from bed.frazil import FORMATS, Frazil
+from bed.jobs.remote import RemoteSink
+from bed.jobs.sink import DEAD_LETTERS
+from bed.jobs.site import table_of
 from bed.process import wait_until
 from bed.readers import live_entries
-from bed.services.faults import always
-from bed.services.glue import Glue, glue_error, operation
-from bed.services.rest import is_commit, rest_error
-from bed.services.s3 import BUCKET, s3_error
-from bed.services.web import HANG_UP, Server, forward
-from faults.site import table_of
-from streams.connect import INT, STRING
-from streams.debezium import Table
-from streams.dump import Record
-from streams.remote import RemoteSink
-from streams.sink import DEAD_LETTERS
+from bed.servers.faults import always
+from bed.servers.glue import glue_error, operation
+from bed.servers.rest import is_commit, rest_error
+from bed.servers.s3 import BUCKET, s3_error
+from bed.servers.web import HANG_UP, forward
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
+from bed.stream.schemas import INT, STRING
 
 ANSWERS = {
     "409": rest_error(409, "CommitFailedException"),
@@ -33,12 +32,6 @@ ANSWERS = {
 }
 KINDS = (*FORMATS, "appended")
 EXPIRE = ("--set=history.min_age=0s", "--set=history.max_snapshots=1", "--set=changelog.retention=0s")
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as servers:
-        yield lambda *handlers: servers.enter_context(Server(*handlers))
 
 
 @pytest.fixture
@@ -148,12 +141,6 @@ def test_every_kind_of_commit_lands_and_is_reported_as_failed(sink, rest, serve,
     assert met >= {(kind, "replace") for kind in KINDS if kind != "rewrite"}
     assert met >= {(deletes, "overwrite") for deletes in FORMATS} | {("appended", "append"), ("dead_letters", "append")}
     assert any(table.startswith("shop_public_") and kind == "append" for table, kind in met)
-
-
-@pytest.fixture(scope="module")
-def glue(tmp_path_factory):
-    with Glue(tmp_path_factory.mktemp("faults-glue")) as server:
-        yield server
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from bed.services.rest import adds_snapshot, is_commit, is_creation
-from faults.site import PROTOCOLS, commits_rows, table_of
+from bed.jobs.site import PROTOCOLS, commits_rows, table_of
+from bed.servers.rest import adds_snapshot, is_commit, is_creation
 
 
 def shares(site):

@@ -1,14 +1,13 @@
-"""Kafka compacts, expires or loses a topic. tests/servers/test_kafka_offsets.py has the cases between two runs."""
+"""Kafka compacts, expires or loses a topic. tests/brokers/test_offsets.py has the cases between two runs."""
 
 import time
 
 import pytest
 
-from bed.encoding import Encoder
-from bed.feed import Feed
-from bed.orders import Orders, assert_same_rows
+from bed.jobs.feed import Feed
 from bed.process import wait_until
 from bed.readers import read_pyiceberg
+from bed.sources.orders import Encoder, Orders, assert_same_rows
 
 COMPACTED = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
 

@@ -4,8 +4,8 @@ import pyarrow as pa
 import pytest
 from pyiceberg.types import LongType
 
-from publish import engines
-from publish.lake import assert_same
+from bed.readers import engines
+from bed.tables.lake import assert_same
 
 ROWS = pa.table({"id": pa.array([1, 2, 3], pa.int32()), "region": ["north east", "a/b", None]})
 

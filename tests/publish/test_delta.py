@@ -6,10 +6,9 @@ import json
 import deltalake
 import pytest
 
-from bed.readers import connect_duckdb
-from publish import engines
-from publish.lake import FORGET, assert_same
-from streams.connect import LONG, STRING
+from bed.readers import connect_duckdb, engines
+from bed.stream.schemas import LONG, STRING
+from bed.tables.lake import FORGET, assert_same
 
 
 def assert_each_version_equals_its_snapshot(lake):

@@ -1,26 +1,10 @@
 """The Hudi timeline: shared files, archiving, and files that must never show."""
 
-import contextlib
-import sqlite3
-
 import pytest
 
-from publish import engines
-from publish.lake import FORGET, assert_same
-
-REFUSAL = "no commits for now"
-
-
-@contextlib.contextmanager
-def commits_fail(shop):
-    """The catalog goes on taking the changelog's."""
-    with contextlib.closing(sqlite3.connect(shop.frazil.warehouse / "catalog.db", isolation_level=None)) as catalog:
-        catalog.execute(
-            "CREATE TRIGGER refuse BEFORE UPDATE ON iceberg_tables WHEN old.table_namespace != 'frazil_internal' "
-            f"BEGIN SELECT RAISE(ABORT, '{REFUSAL}'); END"
-        )
-        yield
-        catalog.execute("DROP TRIGGER refuse")
+from bed.jobs.shop import REFUSAL, commits_fail
+from bed.readers import engines
+from bed.tables.lake import FORGET, assert_same
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "append"}, {"partition_by": ["status"]}])

@@ -1,7 +1,7 @@
 """Publishing beside running workers."""
 
-from publish import engines
-from publish.lake import assert_same
+from bed.readers import engines
+from bed.tables.lake import assert_same
 
 
 def test_a_worker_publishes_as_it_goes_and_another_takes_over_after_a_kill(shop, orders, kafka):

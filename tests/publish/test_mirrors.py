@@ -3,8 +3,8 @@
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
-from bed.orders import COLUMNS, assert_same_rows
-from bed.services.s3 import BUCKET
+from bed.servers.s3 import BUCKET
+from bed.sources.orders import COLUMNS, assert_same_rows
 
 
 @pytest.fixture

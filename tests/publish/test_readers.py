@@ -2,11 +2,11 @@
 
 import pytest
 
-from bed.services.s3 import BUCKET
-from publish import engines
-from publish.lake import FORGET, Lake
-from streams import corpus
-from streams.connect import LONG
+from bed.readers import engines
+from bed.servers.s3 import BUCKET
+from bed.sources import corpus
+from bed.stream.schemas import LONG
+from bed.tables.lake import FORGET, Lake
 
 
 @pytest.mark.parametrize("storage", ["local", "s3"])

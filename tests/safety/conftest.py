@@ -1,9 +1,7 @@
 import pytest
 
-from streams.conftest import avro, duckdb, each_encoding, each_format  # noqa: F401
-from streams.connect import STRING
-from streams.debezium import Table
-from upkeep.conftest import items, orders, shop, sink, source  # noqa: F401
+from bed.stream.debezium import Table
+from bed.stream.schemas import STRING
 
 
 @pytest.fixture

@@ -3,13 +3,12 @@
 import pyarrow as pa
 import pytest
 
-from publish import engines
-from safety.disk import table_files
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
-from upkeep.stored import COMPACT
-from upkeep.test_rebuild import snapshot
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.readers import engines
+from bed.stream.debezium import Table, snapshot
+from bed.stream.dump import Record
+from bed.tables.files import table_files
+from bed.tables.stored import COMPACT
 
 ROWS = pa.table({"id": pa.array([1, 2], pa.int32()), "v": ["theirs", "theirs"]})
 THEIRS = {1: "theirs", 2: "theirs"}

@@ -5,12 +5,12 @@ import uuid
 
 import pytest
 
-from safety.disk import SECRET, holders
-from streams import corpus
-from streams.connect import INT, STRING
-from streams.debezium import Table
-from streams.dump import Record, flatten, wire
-from streams.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.sources import corpus
+from bed.stream.debezium import Table
+from bed.stream.dump import Record, flatten, wire
+from bed.stream.schemas import INT, STRING
+from bed.tables.files import SECRET, holders
 
 TOPIC = "shop.public.items"
 OTHER = "shop_public.other"

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
-from bed.feed import Feed
-from bed.services.web import Response, Server, answer
-from streams.avro import Converter
-from streams.connect import INT
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
+from bed.jobs.feed import Feed
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.servers.web import Response, Server, answer
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
+from bed.stream.encoding import Converter
+from bed.stream.schemas import INT
 
 TOPIC = "shop.public.items"
 OTHER = "shop_public.other"

@@ -9,13 +9,13 @@ import tomllib
 import pytest
 
 from bed.api import Worker
-from bed.feed import Feed
-from bed.services.web import Server, answer
-from bed.sink import connector, write_connector
-from streams.connect import BYTES, DOUBLE, INT, STRING, array, decimal, struct, temporal, unscaled
-from streams.debezium import Table
-from streams.dump import Record, wire
-from streams.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.jobs.feed import Feed
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.servers.apache_sink import connector, write_connector
+from bed.servers.web import Server, answer
+from bed.stream.debezium import Table
+from bed.stream.dump import Record, wire
+from bed.stream.schemas import BYTES, DOUBLE, INT, STRING, array, decimal, struct, temporal, unscaled
 
 TOPIC = "shop.public.items"
 # Each private value has these digits in it.

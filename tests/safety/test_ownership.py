@@ -14,10 +14,10 @@ from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 
 from bed.frazil import Frazil
-from publish.test_hudi import REFUSAL, commits_fail
-from safety.disk import make_legacy, remove_owner_files, table_files
-from streams.sink import ITEMS, Sink, assert_mentions
-from upkeep.stored import DATA, SWEEP, Stored, plant
+from bed.jobs.shop import REFUSAL, commits_fail
+from bed.jobs.sink import ITEMS, Sink, assert_mentions
+from bed.tables.files import make_legacy, remove_owner_files, table_files
+from bed.tables.stored import DATA, SWEEP, Stored, plant
 
 FORGET = ("--set=history.min_age=0s", "--set=history.max_snapshots=1")
 WRITERS = {

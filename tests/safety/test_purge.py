@@ -8,16 +8,16 @@ import time
 import pytest
 
 from bed.frazil import FORMATS
+from bed.jobs.shop import REFUSAL
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions
 from bed.process import Process
-from publish.lake import Lake
-from publish.test_hudi import REFUSAL
-from safety.disk import SECRET, holders, table_files
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
+from bed.stream.schemas import STRING
+from bed.tables.files import SECRET, holders, table_files
+from bed.tables.lake import Lake
+from bed.tables.stored import DATA, DAY
 from safety.test_exclude import bad_records, live
-from streams.connect import STRING
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import DEAD_LETTERS, ITEMS, assert_mentions
-from upkeep.stored import DATA, DAY
 
 ROWS = [{"id": 1, "v": "b"}, {"id": 3, "v": "a"}]
 

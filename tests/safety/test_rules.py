@@ -4,14 +4,13 @@ import json
 
 import pytest
 
+from bed.jobs.sink import ITEMS, assert_mentions, rebuild
 from bed.readers import read_pyiceberg
-from safety.disk import SECRET, holders, make_legacy, table_files
-from streams.connect import INT, LONG, STRING, text
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
-from upkeep.stored import DATA, DAY, plant
-from upkeep.test_rebuild import rebuild, snapshot
+from bed.stream.debezium import Table, snapshot
+from bed.stream.dump import Record
+from bed.stream.schemas import INT, LONG, STRING, text
+from bed.tables.files import SECRET, holders, make_legacy, table_files
+from bed.tables.stored import DATA, DAY, plant
 
 A_YEAR = {"history": {"max_age": "365 days"}}
 FORGET = ("--set=history.min_age=0s", "--set=history.max_snapshots=1")

@@ -6,14 +6,14 @@ import json
 
 import pytest
 
-from bed.feed import follow
-from bed.sink import connector
+from bed.jobs.feed import follow
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.servers.apache_sink import connector
+from bed.sources.accounts import Accounts, new_group
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
+from bed.stream.encoding import Converter
 from bed.usage import open_bytes
-from faults.accounts import Accounts, new_group
-from streams.avro import Converter
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
 
 TOPIC = "shop.public.items"
 OWNER = "Zoë"

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from streams.connect import BYTES, INT, STRING, decimal, temporal, unscaled
-from streams.debezium import Table
-from streams.dump import Record, wire
-from streams.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions
+from bed.stream.debezium import Table
+from bed.stream.dump import Record, wire
+from bed.stream.schemas import BYTES, INT, STRING, decimal, temporal, unscaled
 
 TOPIC = "shop.public.items"
 COLUMNS = {"qty": INT, "raw": BYTES, "price": decimal(4, 2), "at": temporal("ZonedTimestamp"), "v": STRING}

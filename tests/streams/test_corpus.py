@@ -8,7 +8,7 @@ import pytest
 
 from bed import readers
 from bed.frazil import FORMATS
-from streams import corpus
+from bed.sources import corpus
 
 # Without a schema these arrive as bare numbers and strings.
 NEED_A_SCHEMA = ("numeric", "date", "timestamp", "bytea")

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from streams.connect import STRING
-from streams.debezium import Table
-from streams.dump import line
-from streams.sink import ITEMS, assert_mentions
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.stream.debezium import Table
+from bed.stream.dump import line
+from bed.stream.schemas import STRING
 
 CONFIG = """\
 [commit]

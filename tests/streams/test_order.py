@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from streams.connect import STRING
-from streams.debezium import START_MS, Position, Table, tombstone
-from streams.sink import assert_mentions
+from bed.jobs.sink import assert_mentions
+from bed.stream.debezium import START_MS, Position, Table, tombstone
+from bed.stream.schemas import STRING
 
 CONNECTORS = ["postgresql", "mysql", "sqlserver", "oracle"]
 

@@ -14,9 +14,9 @@ import pytest
 from pyiceberg.manifest import DataFileContent
 
 from bed import readers
-from streams.connect import BOOLEAN, BYTES, INT, LONG, STRING, b64, decimal, temporal, text, unscaled
-from streams.debezium import PLACEHOLDER, Table
-from streams.sink import assert_mentions
+from bed.jobs.sink import assert_mentions
+from bed.stream.debezium import PLACEHOLDER, Table
+from bed.stream.schemas import BOOLEAN, BYTES, INT, LONG, STRING, b64, decimal, temporal, text, unscaled
 
 ODD = [None, "", "null", "a/b", "../../up", "k=v", "é 日本 🎉", "50%", "%2F", "a?b#c", "x" * 400]
 

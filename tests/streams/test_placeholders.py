@@ -6,9 +6,9 @@ from datetime import date
 
 import pytest
 
-from streams.connect import BYTES, INT, LONG, STRING, array, b64, mapping, temporal, text
-from streams.debezium import PLACEHOLDER, Table
-from streams.sink import assert_mentions
+from bed.jobs.sink import assert_mentions
+from bed.stream.debezium import PLACEHOLDER, Table
+from bed.stream.schemas import BYTES, INT, LONG, STRING, array, b64, mapping, temporal, text
 
 TOKEN = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 

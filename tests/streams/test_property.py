@@ -3,7 +3,6 @@
 STREAM_SEEDS=17 replays one seed, and STREAM_SEEDS=100-499 tries a range. A seed's remainder by 4 picks the format.
 """
 
-import os
 import random
 from collections import Counter
 
@@ -11,16 +10,9 @@ import pytest
 
 from bed import readers
 from bed.frazil import FORMATS
-from streams.model import Database, Topic, canonical
+from bed.sources.model import Database, Topic, canonical, seeds, work
 
 RUNS = 6
-
-
-def seeds():
-    if chosen := os.environ.get("STREAM_SEEDS"):
-        first, _, last = chosen.partition("-")
-        return list(range(int(first), int(last or first) + 1))
-    return [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 120))]
 
 
 @pytest.mark.parametrize("seed", seeds())
@@ -51,19 +43,6 @@ def test_table_equals_model(sink, request, kind, seed):
         if caught_up:
             compare(sink, topic, f"after run {run} of {connector} as {encoding} with {sink.frazil.settings}")
     assert readers.delete_formats(sink.table().metadata_location) <= {FORMATS[seed % 4]}
-
-
-def work(rng, database, topic):
-    for _ in range(rng.randint(1, 8)):
-        chance = rng.random()
-        if chance < 0.12:
-            database.alter()
-        elif chance < 0.16:
-            database.snapshot()
-        elif chance < 0.2 and topic.partitions < 5:
-            topic.partitions += 1
-        database.transaction()
-        topic.produce(crash=rng.random() < 0.12)
 
 
 def compare(sink, topic, when):

@@ -8,12 +8,12 @@ from decimal import Decimal
 
 import pytest
 
+from bed.jobs.sink import DEAD_LETTERS, assert_mentions
 from bed.process import wait_until
-from bed.registry import Registry
-from streams.avro import Translation, datum, encode, framed, varint
-from streams.debezium import Table
-from streams.dump import Record
-from streams.sink import DEAD_LETTERS, assert_mentions
+from bed.servers.registry import Registry
+from bed.stream.avro import Translation, datum, encode, framed, varint
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
 
 TOPIC = "shop.public.items"
 

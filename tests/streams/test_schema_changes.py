@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from streams.connect import DOUBLE, FLOAT, INT, LONG, STRING, array, decimal, required, struct, temporal, unscaled
-from streams.debezium import PLACEHOLDER, Table
-from streams.sink import assert_mentions
+from bed.jobs.sink import assert_mentions
+from bed.stream.debezium import PLACEHOLDER, Table
+from bed.stream.schemas import DOUBLE, FLOAT, INT, LONG, STRING, array, decimal, required, struct, temporal, unscaled
 
 
 @pytest.fixture(params=["one run", "a run each"])

@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from streams.connect import STRING
-from streams.debezium import Table
-from streams.dump import Record
+from bed.stream.debezium import Table
+from bed.stream.dump import Record
+from bed.stream.schemas import STRING
 
 # What a column holds over time, the type that it ends with, and the values then.
 GROWTH = {

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from streams.connect import INT, LONG, STRING, temporal
-from streams.debezium import PLACEHOLDER, START_MS, Table
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.stream.debezium import PLACEHOLDER, START_MS, Table
+from bed.stream.dump import Record
+from bed.stream.schemas import INT, LONG, STRING, temporal
 
 
 def instant(millis):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from streams.avro import datum, framed
-from streams.connect import STRING
-from streams.debezium import PLACEHOLDER, Table, tombstone
-from streams.dump import Record
-from streams.sink import ITEMS, assert_mentions
+from bed.jobs.sink import ITEMS, assert_mentions
+from bed.stream.avro import datum, framed
+from bed.stream.debezium import PLACEHOLDER, Table, tombstone
+from bed.stream.dump import Record
+from bed.stream.schemas import STRING
 
 TOPIC = "shop.public.items"
 CONTEXT = [("__debezium.context.connectorName", "postgresql"), ("__debezium.context.connectorLogicalName", "shop")]

@@ -8,7 +8,9 @@ import pyarrow as pa
 import pytest
 
 from bed import readers
-from streams.connect import (
+from bed.jobs.sink import assert_mentions
+from bed.stream.debezium import Table
+from bed.stream.schemas import (
     BOOLEAN,
     BYTES,
     DOUBLE,
@@ -28,8 +30,6 @@ from streams.connect import (
     unscaled,
     variable,
 )
-from streams.debezium import Table
-from streams.sink import assert_mentions
 
 MOMENT = datetime(2024, 2, 29, 13, 14, 15, 123456)
 MICROS, DAYS, MICROS_OF_DAY = 1_709_212_455_123_456, 19_782, 47_655_123_456

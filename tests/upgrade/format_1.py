@@ -12,15 +12,19 @@ import sqlite3
 import tarfile
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from pyiceberg.table import Table as IcebergTable
 
 from bed.frazil import FORMATS, Frazil
-from bed.services.faults import always
-from bed.services.s3 import BUCKET, S3, s3_error
-from bed.services.web import Server
-from streams.debezium import Table
-from streams.dump import flatten
-from streams.remote import RemoteSink
+from bed.jobs.remote import RemoteSink
+from bed.servers.faults import always
+from bed.servers.s3 import BUCKET, S3, s3_error
+from bed.servers.web import Request, Server
+from bed.stream.debezium import Table
+from bed.stream.dump import Record, flatten
 
 ARCHIVE = Path(__file__).with_name("format_1.tar.xz")
 PREFIX, CATALOG = "format-1", "catalog.sql"
@@ -32,25 +36,24 @@ EARLY_DELETES = 200
 FOREVER = "36500 days"
 
 
-def name_of(kind):
+def name_of(kind: str) -> str:
     return f"shop_public.{kind}"
 
 
-def keyed_rounds(table):
+def keyed_rounds(table: Table) -> Iterator[tuple[list[Any], dict[int, str]]]:
     """Each round's records, and the values that the table then has."""
-    rows = [(id, "first") for id in range(8)]
-    yield [table.insert(id=id, v=v, partition=id % 2) for id, v in rows], dict(rows)
+    rows = dict.fromkeys(range(8), "first")
+    yield [table.insert(id=id, v=v, partition=id % 2) for id, v in rows.items()], rows
     late = table.update(id=0, v="late", partition=2)
-    rows = dict(rows)
     for n in range(1, ROUNDS):
         written = dict.fromkeys((0, 7, 10 + n) if n == 1 else (7, 10 + n), f"round {n}")
-        records = [table.update(id=id, v=v, partition=id % 2) for id, v in written.items()]
+        records: list[Any] = [table.update(id=id, v=v, partition=id % 2) for id, v in written.items()]
         records += [table.delete(id=n, partition=n % 2), [late] * (n == LOGGED)]
         rows = {id: v for id, v in rows.items() if id != n} | written
         yield records, rows
 
 
-def keyless_rounds(table):
+def keyless_rounds(table: Table) -> Iterator[tuple[list[Any], str]]:
     """The deletes come before the upgrade, and their rows after it."""
     first = [table.insert(v=v) for v in "aabc"]
     late = [table.insert(v=f"gone {n}", partition=1) for n in range(EARLY_DELETES)]
@@ -63,7 +66,7 @@ def keyless_rounds(table):
     yield [late[50:], table.update({"v": "c"}, v="e")], "ade"
 
 
-def rounds(kind):
+def rounds(kind: str) -> list[tuple[list[Record], list[Any]]]:
     """Each round's records, and what `contents` then gives."""
     if kind == "keyless":
         return [(flatten(records), list(rows)) for records, rows in keyless_rounds(Table(name=kind, key=()))]
@@ -73,20 +76,23 @@ def rounds(kind):
     return [(flatten(records), sorted(rows.items())) for records, rows in keyed_rounds(Table(name=kind))]
 
 
-def records_of(number):
+def records_of(number: int) -> list[Record]:
     return [record for kind in KINDS for record in rounds(kind)[number][0]]
 
 
-def contents(sink, kind, snapshot=None):
+def contents(sink: RemoteSink, kind: str, snapshot: int | None = None) -> list[Any]:
     rows = sink.arrow(name_of(kind), snapshot).to_pylist()
     return sorted(row["v"] if kind == "keyless" else (row["id"], row["v"]) for row in rows)
 
 
-def state(table):
-    return json.loads(table.current_snapshot().summary["frazil.state"])
+def state(table: IcebergTable) -> dict[str, Any]:
+    snapshot = table.current_snapshot()
+    assert snapshot
+    assert snapshot.summary
+    return json.loads(snapshot.summary["frazil.state"] or "")
 
 
-def new_sink(frazil, s3):
+def new_sink(frazil: Frazil, s3: S3) -> RemoteSink:
     sink = RemoteSink(frazil, s3)
     sink.configure(catalog={"warehouse": f"s3://{BUCKET}/{PREFIX}", "properties": s3.properties()})
     sink.configure(history={"min_age": FOREVER, "max_age": FOREVER}, changelog={"retention": FOREVER})
@@ -96,15 +102,15 @@ def new_sink(frazil, s3):
     return sink
 
 
-def restore(frazil, s3):
+def restore(frazil: Frazil, s3: S3) -> RemoteSink:
     """Puts the archive in place of the last one. The topics have dropped the records that it holds."""
     sink = new_sink(frazil, s3)
     for location in sink.stored(f"s3://{BUCKET}/{PREFIX}"):
         s3.client.delete_object(Bucket=BUCKET, Key=location.removeprefix(f"s3://{BUCKET}/"))
     with tarfile.open(ARCHIVE) as archive:
-        files = {member.name: archive.extractfile(member).read() for member in archive}
-    frazil.warehouse.mkdir()
-    with contextlib.closing(sqlite3.connect(frazil.warehouse / "catalog.db")) as catalog:
+        files = {member.name: file.read() for member in archive if (file := archive.extractfile(member))}
+    frazil.local_warehouse().mkdir()
+    with contextlib.closing(sqlite3.connect(frazil.local_warehouse() / "catalog.db")) as catalog:
         catalog.executescript(files.pop(CATALOG).decode())
     for name, body in files.items():
         s3.client.put_object(Bucket=BUCKET, Key=name, Body=body)
@@ -112,8 +118,8 @@ def restore(frazil, s3):
     return sink
 
 
-def write_archive(frazil, s3):
-    def is_upload_to_a_main_table(request):
+def write_archive(frazil: Frazil, s3: S3) -> None:
+    def is_upload_to_a_main_table(request: Request) -> bool:
         return request.method == "PUT" and "frazil_internal" not in request.path and "appended" not in request.path
 
     sink = new_sink(frazil, s3)
@@ -124,7 +130,7 @@ def write_archive(frazil, s3):
         sink.feed(records_of(APPLIED), status=1)
     assert {state(sink.table(name))["version"] for name in sink.locations()} == {1}
 
-    with contextlib.closing(sqlite3.connect(frazil.warehouse / "catalog.db")) as catalog:
+    with contextlib.closing(sqlite3.connect(frazil.local_warehouse() / "catalog.db")) as catalog:
         files = s3.objects(PREFIX) | {CATALOG: "\n".join(catalog.iterdump()).encode()}
     with tarfile.open(ARCHIVE, "w:xz") as archive:
         for name, body in sorted(files.items()):

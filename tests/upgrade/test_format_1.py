@@ -5,15 +5,8 @@ import signal
 
 import pytest
 
-from bed.services.s3 import S3
-from bed.services.web import Server
+from bed.servers.web import Server
 from upgrade.format_1 import APPLIED, KINDS, LOGGED, ROUNDS, contents, name_of, records_of, restore, rounds, state
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with S3(tmp_path_factory.mktemp("upgrade-s3")) as server:
-        yield server
 
 
 @pytest.fixture

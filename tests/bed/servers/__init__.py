@@ -1,0 +1,1 @@
+"""Brokers, databases, catalogs and stores on loopback, and the proxies that put faults in front of them."""

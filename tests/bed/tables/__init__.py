@@ -1,0 +1,1 @@
+"""Frazil's tables as their files show them."""

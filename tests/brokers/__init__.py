@@ -1,0 +1,1 @@
+"""Frazil on Apache Kafka: topics, offsets, several workers, and Debezium itself."""

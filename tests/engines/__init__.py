@@ -1,0 +1,1 @@
+"""Query engines read what Frazil writes."""

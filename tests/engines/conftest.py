@@ -1,0 +1,1 @@
+from bed.fixtures import no_cloud, spark  # noqa: F401

@@ -1,0 +1,1 @@
+"""Each way to install, and the first command after it."""

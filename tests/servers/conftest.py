@@ -1,8 +1,0 @@
-import pytest
-
-from bed.feed import Feed
-
-
-@pytest.fixture
-def feed(kafka, frazil):
-    return Feed(kafka, frazil)

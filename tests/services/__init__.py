@@ -1,1 +1,0 @@
-"""Frazil against catalogs, object stores, secured brokers and query engines."""

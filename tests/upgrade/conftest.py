@@ -1,0 +1,1 @@
+from bed.fixtures import s3  # noqa: F401
