@@ -7,7 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// A flag or setting is wrong: exit with status 2.
-    Usage,
+    BadSetting,
     /// A service is away or overloaded: retry until it is back.
     Outage,
     /// A service refused the credentials: they may be renewed, but waiting alone rarely helps.
@@ -22,15 +22,17 @@ pub enum ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     message: String,
+    /// The topic and partition that it is about, for the fields of a log line.
+    pub partition: Option<Box<(String, i32)>>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), partition: None }
     }
 
-    pub fn usage(message: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Usage, message)
+    pub fn bad_setting(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::BadSetting, message)
     }
 
     pub fn outage(message: impl fmt::Display) -> Self {
@@ -51,7 +53,11 @@ impl Error {
 
     /// Puts the place where it happened in front of the message.
     pub fn at(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    pub fn about(self, topic: &str, partition: i32) -> Self {
+        Self { partition: Some(Box::new((topic.to_owned(), partition))), ..self }
     }
 }
 

@@ -5,25 +5,32 @@
 
 #![deny(unsafe_code)]
 
+mod admin;
 mod api;
+mod catalog;
 mod change;
 mod changelog;
 mod cli;
 mod clock;
 mod config;
+mod connect;
 mod coordinator;
 mod cpu;
+mod dead_letters;
 mod decode;
 mod error;
+mod http;
 mod maintain;
 mod materialize;
 mod observe;
 mod pipeline;
 mod publish;
+mod query;
 mod retry;
 mod safeguard;
 mod source;
 mod state_dir;
+mod storage;
 mod stored_state;
 mod table;
 

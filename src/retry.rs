@@ -55,7 +55,7 @@ impl Retries {
             ErrorKind::Outage => self.deadline.is_none_or(|deadline| Instant::now() < deadline),
             ErrorKind::Stale => !self.is_bounded || self.failures < STALE_TRIES,
             ErrorKind::Denied => !self.is_bounded || self.failures < DENIED_TRIES,
-            ErrorKind::Usage | ErrorKind::Stop => false,
+            ErrorKind::BadSetting | ErrorKind::Stop => false,
         }
     }
 

@@ -24,6 +24,17 @@ thread_local! {
 }
 
 impl Safeguard {
+    #[cfg(test)]
+    pub const ALL: [Self; 7] = [
+        Self::Fence,
+        Self::IndexCatchUp,
+        Self::UnknownOutcome,
+        Self::RefusalIsNoProof,
+        Self::LastPositions,
+        Self::ReplayDetection,
+        Self::TruncateMemory,
+    ];
+
     /// Always true, except in tests.
     pub fn holds(self) -> bool {
         #[cfg(test)]

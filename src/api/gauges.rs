@@ -3,7 +3,7 @@
 use metrics::{Label, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 
-use super::picture::{Picture, Watched};
+use crate::connect::{ConnectorStatus, ObservedTable};
 use crate::observe::Health;
 use crate::observe::metrics::resident_bytes;
 
@@ -11,13 +11,13 @@ const CONNECTOR_STATES: [&str; 5] = ["unassigned", "running", "paused", "stopped
 const TABLE_STATES: [(&str, Health); 3] =
     [("running", Health::Running), ("stuck", Health::Stuck), ("stopped", Health::Stopped)];
 
-pub fn render(pictures: &[Picture], is_ready: bool) -> String {
+pub fn render(statuses: &[ConnectorStatus], is_ready: bool) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
         set("frazil_info", "Always 1.", &[("version", env!("CARGO_PKG_VERSION"))], Some(1));
         set("frazil_ready", "1 while /readyz says so.", &[], Some(u64::from(is_ready)));
         set("frazil_memory_resident_bytes", "Resident memory of the process.", &[], resident_bytes());
-        pictures.iter().for_each(of_connector);
+        statuses.iter().for_each(of_connector);
     });
     recorder.handle().render()
 }
@@ -30,12 +30,12 @@ fn set(name: &'static str, help: &'static str, labels: &[(&'static str, &str)], 
     gauge!(name, labels).set(value as f64);
 }
 
-fn of_connector(picture: &Picture) {
-    let connector = ("connector", picture.name.as_str());
-    let limit = (picture.survey.memory_limit > 0).then_some(picture.survey.memory_limit as u64);
+fn of_connector(status: &ConnectorStatus) {
+    let connector = ("connector", status.name.as_str());
+    let limit = (status.observed.memory_limit > 0).then_some(status.observed.memory_limit as u64);
     set("frazil_memory_limit_bytes", "The connector's memory.limit.", &[connector], limit);
     for state in CONNECTOR_STATES {
-        let is_so = Some(u64::from(picture.state().eq_ignore_ascii_case(state)));
+        let is_so = Some(u64::from(status.state().eq_ignore_ascii_case(state)));
         set(
             "frazil_connector_state",
             "1 for the state that the connector is in.",
@@ -43,19 +43,19 @@ fn of_connector(picture: &Picture) {
             is_so,
         );
     }
-    for (table, own, _) in picture.states() {
+    for (table, own, _) in status.states() {
         for (state, health) in TABLE_STATES {
             let labels = [connector, ("table", table), ("state", state)];
             let is_so = Some(u64::from(own == Some(health)));
             set("frazil_table_state", "1 for the state that the table is in.", &labels, is_so);
         }
     }
-    for table in &picture.survey.tables {
+    for table in &status.observed.tables {
         of_table(&[connector, ("table", table.status.name.as_str())], table);
     }
 }
 
-fn of_table(labels: &[(&'static str, &str)], table: &Watched) {
+fn of_table(labels: &[(&'static str, &str)], table: &ObservedTable) {
     let status = &table.status;
     let gauges = [
         ("frazil_lag_records", "Offsets in Kafka beyond the main table's last commit.", status.lag),
@@ -74,11 +74,11 @@ fn of_table(labels: &[(&'static str, &str)], table: &Watched) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::Phase;
+    use crate::connect::Phase;
 
     #[test]
     fn a_scrape_holds_only_the_connectors_of_its_moment() {
-        let text = render(&[Picture::new("a \"b\"", Phase::Paused, None, Vec::new())], true);
+        let text = render(&[ConnectorStatus::new("a \"b\"", Phase::Paused, None, Vec::new())], true);
         assert!(text.contains(r#"frazil_connector_state{connector="a \"b\"",state="paused"} 1"#), "{text}");
         assert!(!render(&[], true).contains("frazil_connector_state"));
     }

@@ -11,9 +11,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use subtle::ConstantTimeEq;
 
-use super::Host;
-use super::answer::{Answer, Failure, in_connect_form};
 use crate::config::ApiSettings;
+use crate::connect::{Answer, Failure, in_connect_form};
 
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                               connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
@@ -25,16 +24,14 @@ const OPEN_PATHS: [&str; 5] = ["/healthz", "/readyz", "/health", "/health/", "/m
 #[derive(Clone, Copy)]
 pub struct MayRead(pub bool);
 
-struct Server<'a> {
-    settings: &'a ApiSettings,
-    token: &'a str,
-    on_loopback: bool,
+pub struct AccessPolicy {
+    pub settings: ApiSettings,
+    pub token: String,
+    pub on_loopback: bool,
 }
 
-pub async fn guard(State(host): State<Arc<Host>>, mut request: Request, next: Next) -> Response {
-    let server =
-        Server { settings: &host.settings, token: &host.token.value, on_loopback: host.address.ip().is_loopback() };
-    let mut response = match admit(&server, request.method(), request.uri().path(), request.headers()) {
+pub async fn guard(State(policy): State<Arc<AccessPolicy>>, mut request: Request, next: Next) -> Response {
+    let mut response = match authorize(&policy, request.method(), request.uri().path(), request.headers()) {
         Ok(may_read) => {
             request.extensions_mut().insert(may_read);
             in_connect_form(next.run(request).await).await
@@ -48,8 +45,8 @@ pub async fn guard(State(host): State<Arc<Host>>, mut request: Request, next: Ne
     response
 }
 
-fn admit(server: &Server<'_>, method: &Method, path: &str, headers: &HeaderMap) -> Answer<MayRead> {
-    let Server { settings, token, on_loopback } = *server;
+fn authorize(policy: &AccessPolicy, method: &Method, path: &str, headers: &HeaderMap) -> Answer<MayRead> {
+    let AccessPolicy { ref settings, ref token, on_loopback } = *policy;
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
     let forbidden = |why: &str| Err(Failure::new(StatusCode::FORBIDDEN, why));
     // A site whose name is made to resolve to this address is, to a browser, not another site.
@@ -110,8 +107,13 @@ mod tests {
         for &(name, value) in headers {
             map.insert(name, HeaderValue::from_str(value).unwrap());
         }
-        admit(&Server { settings, token: TOKEN, on_loopback }, method, "/status", &map)
-            .map_or_else(|failure| failure.status.as_u16(), |_| 200)
+        authorize(
+            &AccessPolicy { settings: settings.clone(), token: TOKEN.into(), on_loopback },
+            method,
+            "/status",
+            &map,
+        )
+        .map_or_else(|failure| failure.status.as_u16(), |_| 200)
     }
 
     #[test]
@@ -122,8 +124,8 @@ mod tests {
         assert_eq!(status(&plain, true, &Method::PUT, &[]), 401);
         assert_eq!(status(&plain, false, &Method::GET, &[("host", "frazil:8083")]), 401);
         assert_eq!(status(&with_token, true, &Method::GET, &[]), 401);
-        let server = Server { settings: &plain, token: TOKEN, on_loopback: false };
-        assert!(matches!(admit(&server, &Method::GET, "/readyz", &HeaderMap::new()), Ok(MayRead(false))));
+        let server = AccessPolicy { settings: plain, token: TOKEN.into(), on_loopback: false };
+        assert!(matches!(authorize(&server, &Method::GET, "/readyz", &HeaderMap::new()), Ok(MayRead(false))));
     }
 
     #[test]

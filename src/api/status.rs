@@ -6,13 +6,14 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Json};
+use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::gauges;
 use super::guard::MayRead;
-use super::picture::{Picture, Watched};
-use super::{Host, gauges};
 use crate::clock;
+use crate::connect::{ConnectorStatus, ObservedTable, Worker};
 use crate::observe::Report;
 use crate::observe::metrics::resident_bytes;
 
@@ -20,7 +21,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of Connect whose API this is. Tools read the first two numbers to learn which routes there are.
 const CONNECT_VERSION: &str = "4.1.0";
 
-pub async fn root(State(host): State<Arc<Host>>, headers: HeaderMap) -> Response {
+pub async fn root(State(worker): State<Arc<Worker>>, headers: HeaderMap) -> Response {
     // Java's clients accept text/html by default, but only browsers name XHTML.
     let accepted = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     if accepted.contains("application/xhtml+xml") {
@@ -29,7 +30,7 @@ pub async fn root(State(host): State<Arc<Host>>, headers: HeaderMap) -> Response
     let identity = json!({
         "version": format!("{CONNECT_VERSION}-frazil"),
         "commit": format!("frazil-{VERSION}"),
-        "kafka_cluster_id": host.cluster_id(),
+        "kafka_cluster_id": worker.cluster_id(),
     });
     Json(identity).into_response()
 }
@@ -40,12 +41,12 @@ fn told(problem: String, MayRead(may_read): MayRead) -> String {
 
 /// Connect's route, which is about the worker and not about its connectors.
 pub async fn health(
-    State(host): State<Arc<Host>>,
+    State(worker): State<Arc<Worker>>,
     Extension(may_read): Extension<MayRead>,
 ) -> (StatusCode, Json<Value>) {
-    let (code, status, message) = match host.problem().map(|problem| told(problem, may_read)) {
+    let (code, status, message) = match worker.problem().map(|problem| told(problem, may_read)) {
         None => (StatusCode::OK, "healthy", "the worker is ready for requests".to_owned()),
-        Some(problem) if host.connectors().is_err() => (StatusCode::SERVICE_UNAVAILABLE, "starting", problem),
+        Some(problem) if worker.connectors().is_err() => (StatusCode::SERVICE_UNAVAILABLE, "starting", problem),
         Some(problem) => (StatusCode::INTERNAL_SERVER_ERROR, "unhealthy", problem),
     };
     (code, Json(json!({"status": status, "message": message})))
@@ -56,8 +57,8 @@ pub async fn alive() -> &'static str {
     "ok\n"
 }
 
-pub async fn ready(State(host): State<Arc<Host>>, Extension(may_read): Extension<MayRead>) -> (StatusCode, String) {
-    let problems = host.problems(&host.pictures());
+pub async fn ready(State(worker): State<Arc<Worker>>, Extension(may_read): Extension<MayRead>) -> (StatusCode, String) {
+    let problems = worker.problems(&worker.statuses());
     if problems.is_empty() {
         (StatusCode::OK, "ok\n".to_owned())
     } else {
@@ -65,10 +66,10 @@ pub async fn ready(State(host): State<Arc<Host>>, Extension(may_read): Extension
     }
 }
 
-pub async fn metrics(State(host): State<Arc<Host>>) -> Response {
-    let pictures = host.pictures();
-    let gauges = gauges::render(&pictures, host.problems(&pictures).is_empty());
-    let text = format!("{}{gauges}", host.metrics.render());
+pub async fn metrics(State(worker): State<Arc<Worker>>, Extension(counters): Extension<PrometheusHandle>) -> Response {
+    let statuses = worker.statuses();
+    let gauges = gauges::render(&statuses, worker.problems(&statuses).is_empty());
+    let text = format!("{}{gauges}", counters.render());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
 }
 
@@ -90,32 +91,32 @@ struct ConnectorOverview<'a> {
     state: String,
     error: Option<String>,
     topics: &'a [Arc<str>],
-    tables: &'a [Watched],
+    tables: &'a [ObservedTable],
     not_created: &'a [Report],
 }
 
-fn overview_of(picture: &Picture) -> ConnectorOverview<'_> {
+fn overview_of(status: &ConnectorStatus) -> ConnectorOverview<'_> {
     ConnectorOverview {
-        name: &picture.name,
-        state: picture.state().to_lowercase(),
-        error: picture.error(),
-        topics: &picture.survey.topics,
-        tables: &picture.survey.tables,
-        not_created: &picture.not_created,
+        name: &status.name,
+        state: status.state().to_lowercase(),
+        error: status.error(),
+        topics: &status.observed.topics,
+        tables: &status.observed.tables,
+        not_created: &status.not_created,
     }
 }
 
 /// All that the page shows.
-pub async fn overview(State(host): State<Arc<Host>>) -> Response {
-    let pictures = host.pictures();
+pub async fn overview(State(worker): State<Arc<Worker>>) -> Response {
+    let statuses = worker.statuses();
     let overview = Overview {
         version: VERSION,
-        worker: &host.worker_id,
+        worker: &worker.worker_id,
         now_ms: clock::now_ms(),
         memory_bytes: resident_bytes(),
-        ready: host.problems(&pictures).is_empty(),
-        error: host.problem(),
-        connectors: pictures.iter().map(overview_of).collect(),
+        ready: worker.problems(&statuses).is_empty(),
+        error: worker.problem(),
+        connectors: statuses.iter().map(overview_of).collect(),
     };
     Json(overview).into_response()
 }

@@ -53,7 +53,7 @@ impl Token {
         }
         let path = config.state_dir.join(FILE_NAME);
         let value = read_or_make(&config.state_dir, &path).map_err(|error| {
-            Error::usage(format!("cannot keep the API's token in {}: {error}; set `api.token`", path.display()))
+            Error::bad_setting(format!("cannot keep the API's token in {}: {error}; set `api.token`", path.display()))
         })?;
         observe::keep_secret(&value);
         Ok(Self { value, file: Some(std::path::absolute(&path).unwrap_or(path)) })

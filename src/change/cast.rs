@@ -11,23 +11,24 @@ use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
+use super::kind::{Column, ColumnType, FIELD_ID};
 use super::number::{Digits, exact_double, long_as_double, signed_from_bytes, special_double};
-use super::time::{NANOS_PER_DAY, parse_time_nanos, parse_timestamp_nanos};
-use super::{Column, FIELD_ID, Kind, Unit, render};
+use super::render;
+use super::time::{NANOS_PER_DAY, Unit, parse_time_nanos, parse_timestamp_nanos};
 use crate::error::{Error, Result};
 
 /// Struct fields are matched by id where both sides have one, and by name otherwise.
 /// `unit` says what a whole number counts when it becomes a time.
-pub fn cast(array: &ArrayRef, to: &Kind, unit: Unit) -> Result<ArrayRef> {
+pub fn cast(array: &ArrayRef, to: &ColumnType, unit: Unit) -> Result<ArrayRef> {
     let target = to.arrow_type();
-    if *array.data_type() == target && *to != Kind::Unknown {
+    if *array.data_type() == target && *to != ColumnType::Unknown {
         return Ok(array.clone());
     }
     if array.logical_null_count() == array.len() {
         return Ok(new_null_array(&target, array.len()));
     }
     match (array.data_type(), to) {
-        (DataType::Struct(fields), Kind::Struct(columns)) => {
+        (DataType::Struct(fields), ColumnType::Struct(columns)) => {
             let source = array.as_struct();
             let children =
                 columns.iter().map(|column| match fields.iter().position(|field| is_same_field(field, column)) {
@@ -35,12 +36,12 @@ pub fn cast(array: &ArrayRef, to: &Kind, unit: Unit) -> Result<ArrayRef> {
                     None => Ok(new_null_array(&column.kind.arrow_type(), array.len())),
                 });
             Ok(Arc::new(StructArray::try_new(
-                Kind::struct_fields(columns),
+                ColumnType::struct_fields(columns),
                 children.collect::<Result<_>>()?,
                 source.nulls().cloned(),
             )?))
         }
-        (DataType::List(_), Kind::List(element)) => {
+        (DataType::List(_), ColumnType::List(element)) => {
             let list = array.as_list::<i32>();
             Ok(Arc::new(ListArray::try_new(
                 element.element_field(),
@@ -49,15 +50,15 @@ pub fn cast(array: &ArrayRef, to: &Kind, unit: Unit) -> Result<ArrayRef> {
                 list.nulls().cloned(),
             )?))
         }
-        (DataType::Map(..), Kind::Map(key, value)) => {
+        (DataType::Map(..), ColumnType::Map(key, value)) => {
             let map = array.as_map();
             let entries = StructArray::try_new(
-                Kind::entry_fields(key, value),
+                ColumnType::entry_fields(key, value),
                 vec![cast(map.keys(), key, unit)?, cast(map.values(), value, unit)?],
                 None,
             )?;
             Ok(Arc::new(MapArray::try_new(
-                Kind::entries_field(key, value),
+                ColumnType::entries_field(key, value),
                 map.offsets().clone(),
                 entries,
                 map.nulls().cloned(),
@@ -65,7 +66,7 @@ pub fn cast(array: &ArrayRef, to: &Kind, unit: Unit) -> Result<ArrayRef> {
             )?))
         }
         (from, _) if is_plain_widening(from, &target) => convert(array, &target),
-        (DataType::Int64, Kind::Double) => {
+        (DataType::Int64, ColumnType::Double) => {
             let doubles = array
                 .as_primitive::<Int64Type>()
                 .iter()
@@ -105,35 +106,37 @@ fn is_plain_widening(from: &DataType, to: &DataType) -> bool {
     }
 }
 
-fn kind_of(arrow: &DataType) -> Option<Kind> {
+fn kind_of(arrow: &DataType) -> Option<ColumnType> {
     Some(match arrow {
-        DataType::Boolean => Kind::Boolean,
-        DataType::Float32 => Kind::Float,
-        DataType::Float64 => Kind::Double,
+        DataType::Boolean => ColumnType::Boolean,
+        DataType::Float32 => ColumnType::Float,
+        DataType::Float64 => ColumnType::Double,
         DataType::Decimal128(precision, scale) => {
-            Kind::Decimal { precision: *precision, scale: u8::try_from(*scale).ok()? }
+            ColumnType::Decimal { precision: *precision, scale: u8::try_from(*scale).ok()? }
         }
-        DataType::Date32 => Kind::Date,
-        DataType::Time64(TimeUnit::Microsecond) => Kind::Time,
+        DataType::Date32 => ColumnType::Date,
+        DataType::Time64(TimeUnit::Microsecond) => ColumnType::Time,
         DataType::Timestamp(unit, zone) => {
-            Kind::Timestamp { zoned: zone.is_some(), nanos: *unit == TimeUnit::Nanosecond }
+            ColumnType::Timestamp { zoned: zone.is_some(), nanos: *unit == TimeUnit::Nanosecond }
         }
-        DataType::Utf8 => Kind::String,
-        DataType::Binary => Kind::Binary,
-        DataType::FixedSizeBinary(16) => Kind::Uuid,
-        DataType::FixedSizeBinary(length) => Kind::Fixed(*length),
-        DataType::Struct(fields) => Kind::Struct(
+        DataType::Utf8 => ColumnType::String,
+        DataType::Binary => ColumnType::Binary,
+        DataType::FixedSizeBinary(16) => ColumnType::Uuid,
+        DataType::FixedSizeBinary(length) => ColumnType::Fixed(*length),
+        DataType::Struct(fields) => ColumnType::Struct(
             fields
                 .iter()
                 .map(|field| Some(Column::new(field.name(), kind_of(field.data_type())?)))
                 .collect::<Option<_>>()?,
         ),
-        DataType::List(element) => Kind::List(Box::new(kind_of(element.data_type())?)),
+        DataType::List(element) => ColumnType::List(Box::new(kind_of(element.data_type())?)),
         DataType::Map(entries, _) => match kind_of(entries.data_type())? {
-            Kind::Struct(pair) => Kind::Map(Box::new(pair.first()?.kind.clone()), Box::new(pair.get(1)?.kind.clone())),
+            ColumnType::Struct(pair) => {
+                ColumnType::Map(Box::new(pair.first()?.kind.clone()), Box::new(pair.get(1)?.kind.clone()))
+            }
             _ => return None,
         },
-        integer if integer.is_integer() => Kind::Long,
+        integer if integer.is_integer() => ColumnType::Long,
         _ => return None,
     })
 }
@@ -143,10 +146,10 @@ fn inexact(to: &dyn std::fmt::Display) -> Error {
 }
 
 /// The slow way, for a column that a setting or a surprising value gives another type.
-fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<ArrayRef> {
+fn from_text(texts: &StringArray, from: &ColumnType, to: &ColumnType, unit: Unit) -> Result<ArrayRef> {
     fn each<T, A: FromIterator<Option<T>>>(
         texts: &StringArray,
-        to: &Kind,
+        to: &ColumnType,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<A> {
         texts.iter().map(|cell| cell.map(|text| parse(text).ok_or_else(|| inexact(to))).transpose()).collect()
@@ -157,18 +160,18 @@ fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<
     let whole = |nanos: i128, step: i128| (nanos % step == 0).then_some(nanos / step);
     let target = to.arrow_type();
     match to {
-        Kind::String => Ok(Arc::new(texts.clone())),
-        Kind::Boolean => convert(
+        ColumnType::String => Ok(Arc::new(texts.clone())),
+        ColumnType::Boolean => convert(
             &integers(&|text| {
                 ["false", "true", "0", "1"].iter().position(|word| *word == text).map(|at| at as i128 % 2)
             })?,
             &target,
         ),
-        Kind::Int | Kind::Long => convert(&integers(&|text| Digits::parse(text)?.rescaled(0))?, &target),
-        Kind::Double => Ok(Arc::new(each::<_, Float64Array>(texts, to, |text| {
+        ColumnType::Int | ColumnType::Long => convert(&integers(&|text| Digits::parse(text)?.rescaled(0))?, &target),
+        ColumnType::Double => Ok(Arc::new(each::<_, Float64Array>(texts, to, |text| {
             special_double(text).or_else(|| exact_double(text))
         })?)),
-        Kind::Float => {
+        ColumnType::Float => {
             let fits = |value: &f64| {
                 format!("{:e}", *value as f32).parse() == Ok(*value) || f64::from(*value as f32) == *value
             };
@@ -179,9 +182,10 @@ fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<
                 &target,
             )
         }
-        Kind::Decimal { precision, scale } => {
+        ColumnType::Decimal { precision, scale } => {
             // "1234" is base64 too, so the column as a whole decides.
-            let is_base64 = *from == Kind::String && texts.iter().flatten().any(|text| Digits::parse(text).is_none());
+            let is_base64 =
+                *from == ColumnType::String && texts.iter().flatten().any(|text| Digits::parse(text).is_none());
             let parse = |text: &str| {
                 if is_base64 {
                     signed_from_bytes(&BASE64_STANDARD.decode(text).ok()?)
@@ -194,14 +198,14 @@ fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<
             })?;
             Ok(Arc::new(values.with_data_type(target)))
         }
-        Kind::Date => convert(
+        ColumnType::Date => convert(
             &convert(
                 &integers(&|text| text.parse().ok().or_else(|| whole(parse_timestamp_nanos(text)?, NANOS_PER_DAY)))?,
                 &DataType::Int32,
             )?,
             &target,
         ),
-        Kind::Time => convert(
+        ColumnType::Time => convert(
             &integers(&|text| {
                 whole(
                     counted(text)
@@ -212,19 +216,21 @@ fn from_text(texts: &StringArray, from: &Kind, to: &Kind, unit: Unit) -> Result<
             })?,
             &target,
         ),
-        Kind::Timestamp { nanos, .. } => convert(
+        ColumnType::Timestamp { nanos, .. } => convert(
             &integers(&|text| {
                 whole(counted(text).or_else(|| parse_timestamp_nanos(text))?, if *nanos { 1 } else { 1000 })
             })?,
             &target,
         ),
-        Kind::Binary => Ok(Arc::new(each::<_, BinaryArray>(texts, to, |text| BASE64_STANDARD.decode(text).ok())?)),
-        Kind::Fixed(_) => convert(&from_text(texts, from, &Kind::Binary, unit)?, &target),
-        Kind::Uuid => {
+        ColumnType::Binary => {
+            Ok(Arc::new(each::<_, BinaryArray>(texts, to, |text| BASE64_STANDARD.decode(text).ok())?))
+        }
+        ColumnType::Fixed(_) => convert(&from_text(texts, from, &ColumnType::Binary, unit)?, &target),
+        ColumnType::Uuid => {
             let values: Vec<_> = each(texts, to, |text| uuid::Uuid::parse_str(text).ok().map(uuid::Uuid::into_bytes))?;
             Ok(Arc::new(FixedSizeBinaryArray::try_from_sparse_iter_with_size(values.into_iter(), 16)?))
         }
-        Kind::Unknown | Kind::Struct(_) | Kind::List(_) | Kind::Map(..) => {
+        ColumnType::Unknown | ColumnType::Struct(_) | ColumnType::List(_) | ColumnType::Map(..) => {
             Err(Error::stop(format!("{from} values cannot become {to}")))
         }
     }

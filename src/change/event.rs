@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Offset, TopicPartition};
+use super::offsets::{Offset, TopicPartition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -73,12 +73,12 @@ impl Position {
 
 /// When a change happened. The derived order puts an older event before a newer one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct SourceOrder {
     pub ts_ms: i64,
     pub position: Option<Position>,
 }
 
-impl Stamp {
+impl SourceOrder {
     /// Both must agree, since positions restart after a failover and clocks tie.
     pub fn is_older_than(&self, other: &Self) -> bool {
         match (self.position, other.position) {
@@ -144,8 +144,8 @@ impl Event {
         }
     }
 
-    pub fn stamp(&self) -> Stamp {
-        Stamp { ts_ms: self.source_ts_ms.or(self.timestamp_ms).unwrap_or(0), position: self.position }
+    pub fn source_order(&self) -> SourceOrder {
+        SourceOrder { ts_ms: self.source_ts_ms.or(self.timestamp_ms).unwrap_or(0), position: self.position }
     }
 
     pub fn unavailable(&self) -> &[String] {

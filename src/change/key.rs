@@ -39,7 +39,9 @@ pub fn hash_keys(columns: &[ArrayRef], rows: usize) -> Vec<Key> {
     let mut buffer = Vec::new();
     let hash = |row| {
         buffer.clear();
-        columns.iter().for_each(|column| encode(column, row, &mut buffer));
+        for column in columns.iter() {
+            encode(column, row, &mut buffer);
+        }
         Key::of(&buffer)
     };
     (0..rows).map(hash).collect()
@@ -94,7 +96,9 @@ fn encode(array: &dyn Array, row: usize, out: &mut Vec<u8>) {
 
 fn encode_items(items: &dyn Array, out: &mut Vec<u8>) {
     out.extend((items.len() as u32).to_le_bytes());
-    (0..items.len()).for_each(|item| encode(items, item, out));
+    for item in 0..items.len() {
+        encode(items, item, out);
+    }
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, TimeUnit};
 pub const FIELD_ID: &str = "PARQUET:field_id";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Kind {
+pub enum ColumnType {
     /// Only nulls so far. Stored as a string.
     Unknown,
     Boolean,
@@ -32,13 +32,13 @@ pub enum Kind {
     Fixed(i32),
     Binary,
     Struct(Vec<Column>),
-    List(Box<Kind>),
-    Map(Box<Kind>, Box<Kind>),
+    List(Box<ColumnType>),
+    Map(Box<ColumnType>, Box<ColumnType>),
 }
 
 /// Where a column's type comes from, which decides how it may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Certainty {
+pub enum TypeSource {
     /// Guessed from values: it grows to hold whatever comes.
     Inferred,
     /// From a schema: it changes only as Iceberg allows.
@@ -50,23 +50,23 @@ pub enum Certainty {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Column {
     pub name: String,
-    pub kind: Kind,
-    pub certainty: Certainty,
+    pub kind: ColumnType,
+    pub type_source: TypeSource,
     /// Iceberg's field id, once a table has the column.
     pub id: Option<i32>,
 }
 
 impl Column {
-    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, certainty: Certainty::Declared, id: None }
+    pub fn new(name: impl Into<String>, kind: ColumnType) -> Self {
+        Self { name: name.into(), kind, type_source: TypeSource::Declared, id: None }
     }
 
-    pub fn inferred(name: impl Into<String>, kind: Kind) -> Self {
-        Self { certainty: Certainty::Inferred, ..Self::new(name, kind) }
+    pub fn inferred(name: impl Into<String>, kind: ColumnType) -> Self {
+        Self { type_source: TypeSource::Inferred, ..Self::new(name, kind) }
     }
 }
 
-impl Kind {
+impl ColumnType {
     pub const TIMESTAMP: Self = Self::Timestamp { zoned: false, nanos: false };
     pub const TIMESTAMPTZ: Self = Self::Timestamp { zoned: true, nanos: false };
 
@@ -165,7 +165,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ColumnType {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Decimal { precision, scale } => write!(out, "decimal({precision},{scale})"),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Stamp};
+use super::event::SourceOrder;
+use super::key::Key;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -12,19 +13,20 @@ pub struct FoldMemory {
     pub partitions: BTreeMap<i32, PartitionMark>,
     /// The newest truncate: older events are dropped when they arrive.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub truncate: Option<Stamp>,
+    pub truncate: Option<SourceOrder>,
     /// Without a key: the newest full snapshot, which replaced the table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<SnapshotMemory>,
     /// Without a key: deletes that came before their rows, which another partition may still bring.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub early_deletes: Vec<(Key, Stamp)>,
+    pub early_deletes: Vec<(Key, SourceOrder)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct SnapshotMemory {
-    pub stamp: Stamp,
+    #[serde(rename = "stamp")]
+    pub source_order: SourceOrder,
     /// Whether its first row has been seen; a second first row begins another snapshot.
     pub begun: bool,
     /// Whether it shares its position with the one before, so that only the time tells their rows apart.
@@ -34,7 +36,7 @@ pub struct SnapshotMemory {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct PartitionMark {
-    pub newest: Stamp,
+    pub newest: SourceOrder,
     /// The key that the partition's last event deleted, whose tombstone then adds nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deleted: Option<Key>,
@@ -57,7 +59,7 @@ fn is_zero(count: &u64) -> bool {
 }
 
 impl PartitionMark {
-    pub fn new(newest: Stamp) -> Self {
+    pub fn new(newest: SourceOrder) -> Self {
         Self { newest, deleted: None, ties: 0, repeated: None, run: None, snapshot_ended: false }
     }
 }

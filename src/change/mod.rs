@@ -15,14 +15,14 @@ pub mod time;
 use arrow::array::{Array, ArrayRef};
 
 pub use self::cast::cast;
-pub use self::event::{Event, Op, Position, SnapshotMark, Stamp};
+pub use self::event::{Event, Op, Position, SnapshotMark, SourceOrder};
 pub use self::key::{Key, hash_keys, hash_rows};
-pub use self::kind::{Certainty, Column, FIELD_ID, Kind};
+pub use self::kind::{Column, ColumnType, FIELD_ID, TypeSource};
 pub use self::memory::{FoldMemory, PartitionMark, SnapshotMemory};
 pub use self::offsets::{Offset, Offsets, TopicPartition};
 pub use self::packed::PackedRecords;
 pub use self::record::{Record, Records, SchemaId, SchemaText};
-pub use self::time::Unit;
+use self::time::Unit;
 use crate::error::Result;
 
 /// Decoded records of one topic that share a schema.
@@ -34,12 +34,12 @@ pub struct ChangeBatch {
     pub events: Vec<Event>,
     /// The names of the fields in the records' Kafka key.
     pub key: Vec<String>,
-    pub origin: Origin,
+    pub record_format: RecordFormat,
 }
 
 /// What kind of record a batch was decoded from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum RecordFormat {
     Envelope,
     /// A Debezium row without its envelope.
     Flattened,
@@ -48,7 +48,7 @@ pub enum Origin {
     Unknown,
 }
 
-impl Origin {
+impl RecordFormat {
     pub fn name(self) -> &'static str {
         ["envelope", "flattened", "plain", "unknown"][self as usize]
     }
@@ -56,7 +56,7 @@ impl Origin {
     pub fn from_name(name: &str) -> Self {
         [Self::Envelope, Self::Flattened, Self::Plain]
             .into_iter()
-            .find(|origin| origin.name() == name)
+            .find(|record_format| record_format.name() == name)
             .unwrap_or(Self::Unknown)
     }
 }
@@ -74,14 +74,14 @@ impl ChangeBatch {
             arrays: Vec::new(),
             events: Vec::new(),
             key: self.key.clone(),
-            origin: self.origin,
+            record_format: self.record_format,
         }
     }
 }
 
 /// Joins batches that have an array for each of `kinds`.
-pub fn concat<'a>(kinds: impl IntoIterator<Item = &'a Kind>, batches: &[Vec<ArrayRef>]) -> Result<Vec<ArrayRef>> {
-    let join = |(at, kind): (usize, &Kind)| match batches {
+pub fn concat<'a>(kinds: impl IntoIterator<Item = &'a ColumnType>, batches: &[Vec<ArrayRef>]) -> Result<Vec<ArrayRef>> {
+    let join = |(at, kind): (usize, &ColumnType)| match batches {
         [] => Ok(arrow::array::new_empty_array(&kind.arrow_type())),
         _ => Ok(arrow::compute::concat(&batches.iter().map(|batch| batch[at].as_ref()).collect::<Vec<_>>())?),
     };

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::Error;
+
 pub type Offset = i64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,6 +17,11 @@ pub struct TopicPartition {
 }
 
 impl TopicPartition {
+    /// Names the record that caused an error.
+    pub fn locate(&self, error: Error, offset: Offset) -> Error {
+        error.at(format_args!("{self} offset {offset}")).about(&self.topic, self.partition)
+    }
+
     pub fn new(topic: &str, partition: i32) -> Self {
         Self { topic: topic.into(), partition }
     }
@@ -47,7 +54,9 @@ impl Offsets {
     }
 
     pub fn raise_to(&mut self, other: &Self) {
-        other.iter().for_each(|(at, offset)| self.raise(&at, offset));
+        for (at, offset) in other.iter() {
+            self.raise(&at, offset);
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (TopicPartition, Offset)> + '_ {
@@ -81,7 +90,9 @@ impl Offsets {
 impl FromIterator<(TopicPartition, Offset)> for Offsets {
     fn from_iter<I: IntoIterator<Item = (TopicPartition, Offset)>>(pairs: I) -> Self {
         let mut offsets = Self::default();
-        pairs.into_iter().for_each(|(at, offset)| offsets.set(&at, offset));
+        for (at, offset) in pairs {
+            offsets.set(&at, offset);
+        }
         offsets
     }
 }

@@ -1,6 +1,7 @@
 //! Records on their way to a decoder. JSON repeats its schema in every value, and that is not copied again and again.
 
-use super::{Offset, Record, Records};
+use super::offsets::Offset;
+use super::record::{Record, Records};
 
 /// Shorter values are not worth comparing.
 const MIN_PACKED_BYTES: usize = 1024;
@@ -43,7 +44,7 @@ impl PackedRecords {
 
     /// Leaves room for as many again, since the next piece is likely to be of the same size.
     pub fn take(&mut self) -> Self {
-        let next = Self { rests: self.rests.with_same_room(), ..Self::default() };
+        let next = Self { rests: self.rests.with_same_capacity(), ..Self::default() };
         Self { last: Vec::new(), ..std::mem::replace(self, next) }
     }
 
@@ -111,7 +112,9 @@ mod tests {
         ];
         let mut packed = PackedRecords::default();
         for _ in 0..2 {
-            values.iter().for_each(|value| packed.push(0, None, None, value.as_deref(), []));
+            for value in values.iter() {
+                packed.push(0, None, None, value.as_deref(), []);
+            }
             let taken = packed.take();
             assert!(taken.memory_size() < taken.byte_count() - 3000);
             assert!(

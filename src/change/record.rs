@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Offset;
+use super::offsets::Offset;
 
 /// Consecutive records of one partition, copied into one buffer.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Records {
         self.push(record.offset, record.timestamp_ms, record.key, record.value, record.headers());
     }
 
-    pub fn with_same_room(&self) -> Self {
+    pub fn with_same_capacity(&self) -> Self {
         // One huge record must not make every later piece huge.
         let bytes = Vec::with_capacity((self.bytes.len() + self.bytes.len() / 8).min(1 << 20));
         Self { bytes, records: Vec::with_capacity(self.len() + self.len() / 8), headers: Vec::new() }

@@ -1,6 +1,6 @@
 //! The changelog: an append-only Iceberg table with every change to one main table, over a range of offsets.
 
-mod hand_over;
+mod file_cache;
 pub mod rows;
 mod window;
 
@@ -9,13 +9,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, TimestampMicrosecondArray};
 use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 
-pub use self::hand_over::{FreshFile, HandOver, Room};
+pub use self::file_cache::{CacheBudget, CachedFile, FileCache};
 pub use self::window::{Place, Projection, Window};
-use crate::change::{ChangeBatch, Column, Event, Kind};
+use crate::catalog::NewTable;
+use crate::change::{ChangeBatch, Column, ColumnType, Event};
 use crate::clock;
 use crate::config::{INTERNAL_NAMESPACE, TableName, portable};
 use crate::error::Result;
-use crate::table::catalog::NewTable;
 use crate::table::evolve::without_ids;
 use crate::table::schema::SchemaBuilder;
 use crate::table::state::State;
@@ -72,7 +72,7 @@ pub async fn open(main: &mut Table) -> Result<Table> {
         if main.state()? != seen || continuing(&changelog) {
             continue;
         }
-        tracing::info!(
+        tracing::info!(table = %main.name,
             "table {}: its changelog does not continue from its offsets, so it starts anew from them",
             main.name
         );
@@ -127,7 +127,7 @@ pub fn with_event_columns(batch: ChangeBatch) -> ChangeBatch {
             .collect(),
         events: batch.events,
         key: Vec::new(),
-        origin: batch.origin,
+        record_format: batch.record_format,
     }
 }
 
@@ -141,22 +141,22 @@ pub fn row_columns(changelog: &Table) -> Result<Vec<Column>> {
 }
 
 /// What a flush has just committed as one file, where `arrays` are in the changelog's `columns`.
-pub fn fresh_file(
+pub fn cached_file(
     path: String,
     sequence: i64,
     columns: Vec<Column>,
     batches: impl Iterator<Item = (Vec<Event>, Vec<ArrayRef>)>,
-) -> FreshFile {
+) -> CachedFile {
     let is_source = |column: &Column| rows::source_name(&column.name).is_some();
     let row = |arrays: Vec<ArrayRef>| {
         columns.iter().zip(arrays).filter(|(column, _)| is_source(column)).map(|(_, array)| array).collect()
     };
     let batches = batches.map(|(events, arrays)| (events, row(arrays))).collect();
-    FreshFile { path, sequence, columns: columns.into_iter().filter(is_source).collect(), batches }
+    CachedFile { path, sequence, columns: columns.into_iter().filter(is_source).collect(), batches }
 }
 
 fn own_columns() -> impl Iterator<Item = Column> {
-    rows::event_columns().into_iter().chain([Column::new(rows::STORED_AT, Kind::TIMESTAMPTZ)])
+    rows::event_columns().into_iter().chain([Column::new(rows::STORED_AT, ColumnType::TIMESTAMPTZ)])
 }
 
 fn latest(changelog: &Table, file: &Entry, column: &str) -> Option<i64> {

@@ -7,7 +7,7 @@ use arrow::array::{
 };
 use arrow::datatypes::{Int32Type, Int64Type, TimestampMicrosecondType};
 
-use crate::change::{Column, Event, Kind, Op, Position, SnapshotMark, TopicPartition};
+use crate::change::{Column, ColumnType, Event, Op, Position, SnapshotMark, TopicPartition};
 use crate::config::MetadataColumn;
 use crate::error::{Error, Result};
 
@@ -37,12 +37,12 @@ pub fn source_name(stored: &str) -> Option<&str> {
     stored.strip_prefix(ESCAPE).or((!stored.starts_with(PREFIX)).then_some(stored))
 }
 
-pub fn fact_kind(fact: MetadataColumn) -> Kind {
+pub fn fact_kind(fact: MetadataColumn) -> ColumnType {
     match fact {
-        MetadataColumn::Op | MetadataColumn::Topic => Kind::String,
-        MetadataColumn::Partition => Kind::Int,
-        MetadataColumn::Offset => Kind::Long,
-        MetadataColumn::Timestamp | MetadataColumn::SourceTs => Kind::TIMESTAMPTZ,
+        MetadataColumn::Op | MetadataColumn::Topic => ColumnType::String,
+        MetadataColumn::Partition => ColumnType::Int,
+        MetadataColumn::Offset => ColumnType::Long,
+        MetadataColumn::Timestamp | MetadataColumn::SourceTs => ColumnType::TIMESTAMPTZ,
     }
 }
 
@@ -70,10 +70,10 @@ pub fn fact_array(fact: MetadataColumn, events: &[Event]) -> ArrayRef {
 
 pub fn event_columns() -> Vec<Column> {
     let others = [
-        ("_frazil_position", Kind::Binary),
-        ("_frazil_snapshot", Kind::String),
-        ("_frazil_run", Kind::Long),
-        ("_frazil_unavailable", Kind::String),
+        ("_frazil_position", ColumnType::Binary),
+        ("_frazil_snapshot", ColumnType::String),
+        ("_frazil_run", ColumnType::Long),
+        ("_frazil_unavailable", ColumnType::String),
     ];
     FACTS
         .into_iter()

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, new_null_array};
 use roaring::RoaringBitmap;
 
-use super::FreshFile;
+use super::file_cache::CachedFile;
 use super::rows::{event_columns, parse_events, source_name};
-use crate::change::{Column, Event, Offset, TopicPartition, Unit, cast, conform};
+use crate::change::time::Unit;
+use crate::change::{Column, Event, Offset, TopicPartition, cast, conform};
 use crate::error::{Error, Result};
 use crate::table::{Entry, FileReader, Selection, Table};
 
@@ -70,7 +71,7 @@ impl Projection {
     }
 
     /// One batch of a fresh file, as reading the file would give it.
-    fn of_fresh(&self, file: &FreshFile, arrays: &[ArrayRef], rows: usize) -> Result<Vec<ArrayRef>> {
+    fn of_fresh(&self, file: &CachedFile, arrays: &[ArrayRef], rows: usize) -> Result<Vec<ArrayRef>> {
         let array = |wanted: &Column| match file.columns.iter().position(|own| own.id == wanted.id) {
             Some(at) => cast(&arrays[at], &wanted.kind, Unit::Micros),
             None => Ok(new_null_array(&wanted.kind.arrow_type(), rows)),
@@ -101,7 +102,7 @@ impl Window {
     }
 
     /// The arrays are shared with the file, not copied.
-    pub fn load_fresh(&mut self, projection: &Projection, file: &FreshFile, positions: &RoaringBitmap) -> Result<()> {
+    pub fn load_cached(&mut self, projection: &Projection, file: &CachedFile, positions: &RoaringBitmap) -> Result<()> {
         let mut first = 0;
         for (events, arrays) in &file.batches {
             let (end, before) = (first + events.len() as u32, self.events.len());

@@ -1,14 +1,11 @@
-//! The command line, and the settings that come out of it.
+//! The command line's flags and commands.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::connect::is_connector_file;
-use crate::config::{Config, Document, PublishFormat};
-use crate::error::{Error, Result};
-use crate::observe;
+use super::output::Format;
+use crate::config::PublishFormat;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -65,13 +62,13 @@ pub struct Common {
     pub worker: Option<PathBuf>,
     /// With no catalog configured, the directory of the tables and their SQLite catalog [default: ./warehouse]
     #[arg(long, global = true, value_name = "DIR", env = "FRAZIL_WAREHOUSE")]
-    warehouse: Option<String>,
+    pub warehouse: Option<String>,
     /// Local caches, safe to delete [default: .state in the warehouse directory]
     #[arg(long, global = true, value_name = "DIR", env = "FRAZIL_STATE_DIR")]
-    state_dir: Option<String>,
+    pub state_dir: Option<String>,
     /// Any setting, by its TOML path
     #[arg(long, global = true, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
     /// The least that is logged: error, warn, info or debug
     #[arg(long, global = true, value_name = "LEVEL", env = "FRAZIL_LOG", default_value = "info")]
     pub log: tracing::level_filters::LevelFilter,
@@ -90,7 +87,7 @@ pub enum LogFormat {
 pub struct Server {
     /// The address of the API, the metrics and the status page, or off [default: 127.0.0.1:8083]
     #[arg(long, value_name = "ADDRESS", env = "FRAZIL_LISTEN")]
-    listen: Option<String>,
+    pub listen: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -237,13 +234,6 @@ pub struct Scan {
     pub limit: Option<usize>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
-    Table,
-    Jsonl,
-    Csv,
-}
-
 /// Where the records come from, and how they are written.
 #[derive(Args, Default)]
 pub struct Job {
@@ -258,19 +248,19 @@ pub struct Job {
 pub struct JobFlags {
     /// Kafka or Redpanda brokers
     #[arg(long, value_name = "HOST:PORT,…", env = "FRAZIL_BROKERS")]
-    brokers: Option<String>,
+    pub brokers: Option<String>,
     /// Topics, by name
     #[arg(long, value_name = "A,B", env = "FRAZIL_TOPICS")]
-    topics: Option<String>,
+    pub topics: Option<String>,
     /// Topics whose whole name matches
     #[arg(long, value_name = "PATTERN", env = "FRAZIL_TOPICS_REGEX")]
-    topics_regex: Option<String>,
+    pub topics_regex: Option<String>,
     /// The schema registry, for Avro
     #[arg(long, value_name = "URL", env = "FRAZIL_SCHEMA_REGISTRY", hide_env_values = true)]
-    schema_registry: Option<String>,
+    pub schema_registry: Option<String>,
     /// The delete format of tables that name none: position, vector, equality or rewrite
     #[arg(long, value_name = "FORMAT", env = "FRAZIL_DELETES")]
-    deletes: Option<String>,
+    pub deletes: Option<String>,
     /// Read a `kcat -J` dump in place of Kafka; - is standard input
     #[arg(long, value_name = "FILE")]
     pub from_file: Option<PathBuf>,
@@ -280,80 +270,4 @@ impl JobFlags {
     pub fn of_brokers(brokers: Option<String>) -> Self {
         Self { brokers, ..Self::default() }
     }
-}
-
-impl Common {
-    /// The flag stands for its setting, and `--set` still outranks it.
-    pub fn listen_as(&mut self, server: &Server) {
-        if let Some(address) = &server.listen {
-            self.set.insert(0, format!("api.listen={address}"));
-        }
-    }
-
-    /// The file, under the environment, under the flags.
-    pub fn document(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Document> {
-        self.with_flags(file.or(self.config.as_deref()).map(Document::read).transpose()?.unwrap_or_default(), flags)
-    }
-
-    pub fn connector_file<'a>(&'a self, file: Option<&'a Path>) -> Option<&'a Path> {
-        file.or(self.config.as_deref()).filter(|path| is_connector_file(path))
-    }
-
-    /// The TOML file of `--config`, where the command's argument is a connector.
-    pub fn under_connector(&self) -> Result<Document> {
-        let file = self.config.as_deref().filter(|path| !is_connector_file(path));
-        Ok(file.map(Document::read).transpose()?.unwrap_or_default())
-    }
-
-    pub fn with_flags(&self, mut document: Document, flags: &JobFlags) -> Result<Document> {
-        if flags.topics.is_some() || flags.topics_regex.is_some() {
-            ["topics", "topics_regex"].into_iter().for_each(|key| document.remove("kafka", key));
-        }
-        let given: [(&[&str], _); 7] = [
-            (&["warehouse"], &self.warehouse),
-            (&["state_dir"], &self.state_dir),
-            (&["kafka", "brokers"], &flags.brokers),
-            (&["kafka", "topics"], &flags.topics),
-            (&["kafka", "topics_regex"], &flags.topics_regex),
-            (&["schema_registry", "url"], &flags.schema_registry),
-            (&["defaults", "deletes"], &flags.deletes),
-        ];
-        given
-            .into_iter()
-            .filter_map(|(path, value)| Some((path, value.as_deref()?)))
-            .for_each(|(path, value)| document.set(path, value));
-        self.set.iter().try_for_each(|assignment| document.assign(assignment)).map(|()| document)
-    }
-
-    pub fn config(&self, job: &Job) -> Result<Arc<Config>> {
-        self.config_with(job.file.as_deref(), &job.flags)
-    }
-
-    pub fn config_with(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Arc<Config>> {
-        // TOML can lie under a connector's file. In any other pair, one would be ignored with all its rules.
-        if let (Some(file), Some(other)) = (file, self.config.as_deref())
-            && file != other
-            && (is_connector_file(other) || !is_connector_file(file))
-        {
-            let (file, other) = (file.display(), other.display());
-            return Err(Error::usage(format!(
-                "both {file} and {other} (--config or FRAZIL_CONFIG) are given; name one"
-            )));
-        }
-        match self.connector_file(file) {
-            Some(connector) => super::convert::config_of_connector(self, connector, flags),
-            None => finish(self.document(file, flags)?),
-        }
-    }
-}
-
-pub fn finish(mut document: Document) -> Result<Arc<Config>> {
-    document.resolve()?;
-    validate(document)
-}
-
-/// For a document whose references are filled in.
-pub fn validate(document: Document) -> Result<Arc<Config>> {
-    document.secrets().iter().for_each(|secret| observe::keep_secret(secret));
-    Config::from_document(document).map(Arc::new)
 }

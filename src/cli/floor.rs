@@ -9,12 +9,11 @@ use clap::Parser;
 use parquet::arrow::ArrowWriter;
 
 use super::args::{Cli, Command};
-use super::run::Input;
 use crate::change::{ChangeBatch, Column, Offsets, conform};
 use crate::config::Config;
 use crate::decode::{Decoder, Fault, Options};
 use crate::error::{Error, Result};
-use crate::source::{Delivery, Inbox, Registry};
+use crate::source::{Delivery, Inbox, Input, Registry};
 
 /// Takes the flags of `frazil run`, and writes floor.parquet in the warehouse.
 pub fn floor() -> ExitCode {
@@ -34,7 +33,9 @@ async fn copy(config: Arc<Config>) -> Result<()> {
     let (source, mut inbox) = (Input::open(&config, None, true).await?.source(), Inbox::new(16 << 20));
     let view = source.view().borrow().clone();
     let (ends, mut reached) = (view.ends(&view.topics.keys().cloned().collect()), Offsets::default());
-    ends.iter().for_each(|(at, _)| source.read(&at, None, &inbox.outbox));
+    for (at, _) in ends.iter() {
+        source.read(&at, None, &inbox.outbox);
+    }
     let registry = config.registry.as_ref().map(Registry::new).transpose()?;
     let mut decoder = Decoder::new(Options::without_table(config.settings_of(&config.table_for("")), false));
     let mut output = None;

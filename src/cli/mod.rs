@@ -1,27 +1,18 @@
 //! The command line.
 
+mod admin;
 mod args;
-mod check;
-mod claim;
-mod compare;
 mod convert;
 mod demo;
 #[cfg(feature = "floor")]
 pub mod floor;
 mod history;
-mod maintain;
 mod output;
-mod publish;
-mod purge;
-mod rebuild;
 mod run;
 mod scan;
-mod scratch;
 mod serve;
+mod settings;
 mod status;
-mod supervise;
-mod tables;
-mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -30,6 +21,7 @@ use clap::{CommandFactory, Parser};
 use tracing::level_filters::LevelFilter;
 
 use self::args::{Cli, Command, Job, LogFormat};
+use crate::admin::{run_checks, verify_table};
 use crate::config::{DeleteFormat, READERS, Support};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe;
@@ -64,7 +56,7 @@ pub fn main() -> ExitCode {
     } else {
         let _ = writeln!(std::io::stderr(), "error: {}", observe::safe_line(&error.to_string()));
     }
-    ExitCode::from(if error.kind == ErrorKind::Usage { 2 } else { 1 })
+    ExitCode::from(if error.kind == ErrorKind::BadSetting { 2 } else { 1 })
 }
 
 async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
@@ -76,14 +68,16 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Demo => demo::demo(&common, run::on_signal()?).await,
         Command::Run { job, until_idle, .. } => {
             let (dump, shutdown) = (job.flags.from_file.as_deref(), run::on_signal()?);
-            supervise::run_with_api(common.config(&job)?, dump, until_idle, shutdown.clone()).await?;
+            run::run_with_api(common.config(&job)?, dump, until_idle, shutdown.clone()).await?;
             if shutdown.is_cancelled() && (until_idle || dump.is_some()) {
                 return Err(Error::stop("interrupted before the end; the next run goes on from what is stored"));
             }
             Ok(())
         }
         Command::Serve { brokers, .. } => serve::serve(&common, brokers, run::on_signal()?).await,
-        Command::Check { job } => check::check(common.config(&job)?, job.flags.from_file.as_deref()).await,
+        Command::Check { job } => {
+            run_checks(common.config(&job)?, job.flags.from_file.as_deref(), admin::printed_findings()).await
+        }
         Command::Status { json, watch, job } => status::status(common.config(&job)?, json, watch).await,
         Command::Convert { job } => convert::convert(&common, &job),
         Command::Scan(options) => scan::scan(&*config()?, &options).await,
@@ -91,28 +85,29 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Changes { table, since, until, format } => {
             history::changes(&*config()?, &table, &since, until.as_deref(), format).await
         }
-        Command::Maintain { table, dry_run } => maintain::maintain(&*config()?, table.as_deref(), dry_run).await,
-        Command::Publish { table, to } => publish::publish(config()?, &table, &to).await,
+        Command::Maintain { table, dry_run } => admin::maintain(&*config()?, table.as_deref(), dry_run).await,
+        Command::Publish { table, to } => admin::publish(config()?, &table, &to).await,
         Command::Verify { table, against_kafka, flags } => {
             let config = common.config_with(None, &flags)?;
             let shutdown = run::on_signal()?;
             let verified = shutdown
-                .run_until_cancelled(verify::verify(
+                .run_until_cancelled(verify_table(
                     &config,
                     &table,
                     against_kafka,
                     flags.from_file.as_deref(),
                     shutdown.clone(),
+                    admin::printed_findings(),
                 ))
                 .await;
             verified.unwrap_or_else(|| Err(Error::stop("interrupted")))
         }
         Command::Rebuild { table, accept_loss, flags } => {
             let config = common.config_with(None, &flags)?;
-            rebuild::rebuild(&config, &table, flags.from_file.as_deref(), accept_loss, run::on_signal()?).await
+            admin::rebuild(&config, &table, flags.from_file.as_deref(), accept_loss, run::on_signal()?).await
         }
-        Command::Purge { table, dry_run } => purge::purge(&*config()?, &table, dry_run).await,
-        Command::Claim { table } => claim::claim(&*config()?, &table).await,
+        Command::Purge { table, dry_run } => admin::purge(&*config()?, &table, dry_run).await,
+        Command::Claim { table } => admin::claim(&*config()?, &table).await,
         Command::Readers => readers(),
         Command::Completions { shell } => {
             let mut script: Vec<u8> = Vec::new();

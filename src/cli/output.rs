@@ -1,11 +1,12 @@
 //! Standard output: rows as a table, JSON lines or CSV.
 
 use std::io::{BufWriter, ErrorKind, IsTerminal, Stdout, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
+use clap::ValueEnum;
 
-use super::args::Format;
 use crate::change::{Column, render};
 use crate::error::{Error, Result, excerpt};
 use crate::observe::escape_controls;
@@ -121,14 +122,17 @@ impl RowPrinter {
         print_table(&self.columns.iter().map(|column| &column.name).collect::<Vec<_>>(), std::mem::take(&mut self.page))
     }
 
-    pub fn rows(&self) -> usize {
-        self.rows
-    }
-
     pub fn finish(mut self) -> Result<()> {
         if self.format == Format::Table && (self.rows == 0 || !self.page.is_empty()) {
             self.print_page()?;
         }
         written(self.out.flush())
     }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    Jsonl,
+    Csv,
 }

@@ -5,20 +5,12 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::output::{is_closed, print, print_table, safe_json};
-use super::tables::{Unloadable, load_all};
-use crate::api::tables::{Digest, TableStatus};
-use crate::change::Offsets;
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
-use crate::observe::{Board, Health, Report, safe_line};
-use crate::publish::Publications;
-use crate::source::{Cluster, View};
-use crate::table::Table;
-use crate::table::catalog::{self, Access};
-use crate::table::profile::Profile;
+use crate::error::{ErrorKind, Result};
+use crate::observe::{Report, TableStates, safe_line};
+use crate::query::status::{TableStatus, offsets_text};
+use crate::query::{Overview, Unloadable, gather};
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 const WATCHED_ROUNDS: usize = 20;
@@ -26,64 +18,6 @@ const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
 
 /// Each table's lag and rate in the last rounds of `--watch`.
 type Trends = BTreeMap<String, VecDeque<(f64, f64)>>;
-
-#[derive(Serialize)]
-struct Overview {
-    tables: Vec<TableStatus>,
-    /// The reports on tables that are in trouble before they exist.
-    not_created: Vec<Report>,
-    unloadable: Vec<Unloadable>,
-    /// Why the workers' reports are unknown.
-    #[serde(skip)]
-    unread: Option<Error>,
-}
-
-impl Overview {
-    fn verdict(&self) -> Result<()> {
-        let stopped = self.tables.iter().filter(|table| table.state == Some(Health::Stopped)).map(|table| &table.name);
-        let not_created = self.not_created.iter().filter(|report| report.state == Health::Stopped);
-        let troubled =
-            stopped.chain(not_created.map(|report| &report.table)).chain(self.unloadable.iter().map(|own| &own.table));
-        match troubled.map(String::as_str).collect::<Vec<_>>().join(", ") {
-            names if names.is_empty() => self.unread.clone().map_or(Ok(()), Err),
-            names => Err(Error::stop(format!("these tables have stopped or cannot be loaded: {names}"))),
-        }
-    }
-}
-
-async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<View> {
-    config.kafka.brokers.as_ref()?;
-    let asked = tokio::task::spawn_blocking(move || {
-        Cluster::connect(&config)?.topics(|topic| topics.iter().any(|wanted| wanted == topic))
-    })
-    .await;
-    let topics =
-        asked.map_err(Error::from).flatten().inspect_err(|error| tracing::warn!("the lag is unknown: {error}")).ok()?;
-    Some(View { topics, ..View::default() })
-}
-
-async fn gather(config: &Arc<Config>) -> Result<Overview> {
-    let summarize = async |table: Table, profile: Profile| {
-        let mut digest = Digest::of(&table, &profile, config.commit_interval);
-        digest.stored.publications = Some(Publications::read(config, &table).await);
-        digest
-    };
-    let (digests, unloadable) = load_all(config, &catalog::connect(config, Access::Existing).await?, summarize).await?;
-    let kafka = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
-    let mut statuses: Vec<TableStatus> = digests.iter().map(|digest| digest.status(kafka.as_ref())).collect();
-    let reports = Board::reports(&config.state_dir);
-    let (unread, mut without_table) = (reports.as_ref().err().cloned(), reports.unwrap_or_default());
-    for status in &mut statuses {
-        if let Some(report) = without_table.extract_if(.., |report| report.table == status.name).next() {
-            // A state that cannot be read stops the table, whatever a worker last said.
-            if status.state.is_none() || report.state == Health::Stopped {
-                (status.state, status.last_error) = (Some(report.state), report.error);
-            }
-        }
-    }
-    without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
-    Ok(Overview { tables: statuses, not_created: without_table, unloadable, unread })
-}
 
 pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()> {
     let mut trends = Trends::new();
@@ -115,7 +49,7 @@ pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()
 
 /// Without the catalog, what the workers have reported is all that is known, and it matters most then.
 fn show_reports(config: &Config, json: bool) -> Result<()> {
-    let reports = Board::reports(&config.state_dir).unwrap_or_default();
+    let reports = TableStates::reports(&config.state_dir).unwrap_or_default();
     if json && !reports.is_empty() {
         return print(safe_json(format!("{:#}", serde_json::json!({"reports": reports}))));
     }
@@ -179,19 +113,6 @@ fn show(overview: &Overview, trends: &Trends) -> Result<()> {
     notes
         .filter_map(|(name, note)| Some((name, note.as_ref()?)))
         .try_for_each(|(name, note)| print(safe_line(&format!("{name}: {note}"))))
-}
-
-/// Each partition's offset, or their sum where there are many.
-pub fn offsets_text(offsets: &Offsets) -> String {
-    let all: Vec<_> = offsets.iter().collect();
-    if all.len() > 4 {
-        return format!(
-            "{} in {} partitions",
-            all.iter().map(|(_, offset)| i128::from(*offset)).sum::<i128>(),
-            all.len()
-        );
-    }
-    all.iter().map(|(at, offset)| format!("{}:{offset}", at.partition)).collect::<Vec<_>>().join(" ")
 }
 
 fn row(status: &TableStatus, trends: &Trends) -> Vec<String> {

@@ -73,7 +73,8 @@ pub fn read_api(section: &mut Section) -> Result<ApiSettings> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Config, Document};
+    use crate::config::Config;
+    use crate::config::document::Document;
 
     #[test]
     fn a_port_alone_means_loopback() {

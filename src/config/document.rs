@@ -10,16 +10,17 @@ use crate::error::{Error, Result};
 
 #[derive(Clone, Default)]
 pub struct Document {
-    pub(super) root: Table,
+    pub root: Table,
     /// Values that no output may show.
-    pub(super) secrets: Vec<String>,
+    pub secrets: Vec<String>,
     /// Whether the user named a file of settings.
-    pub(super) is_from_file: bool,
+    pub is_from_file: bool,
 }
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self> {
-        let parsed = Self::parse(&read_text(path).map_err(Error::usage)?).map_err(|error| error.at(path.display()))?;
+        let parsed =
+            Self::parse(&read_text(path).map_err(Error::bad_setting)?).map_err(|error| error.at(path.display()))?;
         Ok(Self { is_from_file: true, ..parsed })
     }
 
@@ -27,14 +28,14 @@ impl Document {
         let root = text.parse::<Table>().map_err(|error| {
             // The parser's own display quotes the line, which may hold a password.
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            Error::usage(format!("line {}: {}", before.matches('\n').count() + 1, error.message()))
+            Error::bad_setting(format!("line {}: {}", before.matches('\n').count() + 1, error.message()))
         })?;
         Ok(Self { root, ..Self::default() })
     }
 
     /// Applies `KEY=VALUE`, where a value that is not valid TOML is a string.
     pub fn assign(&mut self, assignment: &str) -> Result<()> {
-        let malformed = || Error::usage("--set takes KEY=VALUE, like --set commit.interval=5s");
+        let malformed = || Error::bad_setting("--set takes KEY=VALUE, like --set commit.interval=5s");
         let (path, text) = split_assignment(assignment).ok_or_else(malformed)?;
         let parsed = text.parse::<Value>().ok();
         // A password such as 1e3 or 0x10 must arrive as it was typed.
@@ -68,13 +69,14 @@ impl Document {
     /// Fills in `${env:NAME}`, `${file:PATH}` and `${properties:PATH:KEY}`.
     pub fn resolve(&mut self) -> Result<()> {
         for (path, text) in strings_of(&mut self.root) {
-            *text = expand(text, look_up).map_err(|problem| Error::usage(format!("setting `{path}`: {problem}")))?;
+            *text =
+                expand(text, look_up).map_err(|problem| Error::bad_setting(format!("setting `{path}`: {problem}")))?;
         }
         self.find_secrets();
         Ok(())
     }
 
-    pub(super) fn find_secrets(&mut self) {
+    pub fn find_secrets(&mut self) {
         self.secrets.extend(strings_of(&mut self.root).into_iter().flat_map(|(path, text)| secrets_in(&path, text)));
     }
 
@@ -127,7 +129,7 @@ fn split_assignment(assignment: &str) -> Option<(Vec<String>, &str)> {
 }
 
 /// Lays `top` over `base`. `"a.b" = 1` and `a.b = 1` name the same setting.
-pub(super) fn merge(base: &mut Table, top: Table) {
+pub fn merge(base: &mut Table, top: Table) {
     for (key, value) in top {
         if let Value::Table(inner) = &value {
             let prefix = format!("{key}.");

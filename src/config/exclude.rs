@@ -6,7 +6,7 @@ use super::rules::DEFAULT_LISTS;
 use super::section::Section;
 use crate::error::Result;
 
-pub(super) const LISTS: [&str; 2] = ["exclude", "exclude_if_present"];
+pub const LISTS: [&str; 2] = ["exclude", "exclude_if_present"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Exclusions {
@@ -18,7 +18,7 @@ pub struct Exclusions {
 }
 
 impl Exclusions {
-    pub(super) fn read(section: &mut Section, renamed: &BTreeMap<String, String>) -> Result<Self> {
+    pub fn read(section: &mut Section, renamed: &BTreeMap<String, String>) -> Result<Self> {
         let lists = |section: &mut Section| -> Result<_> {
             Ok((section.list(LISTS[0])?.unwrap_or_default(), section.list(LISTS[1])?.unwrap_or_default()))
         };

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use regex::Regex;
 
+use super::partition::{PartitionTerm, parse_partition_term};
 use super::section::{Section, choose};
-use super::table::{PartitionTerm, parse_partition_term};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,7 +170,7 @@ pub struct SinkLayout {
 }
 
 impl SinkLayout {
-    pub(super) fn read(section: &mut Section) -> Result<Option<Self>> {
+    pub fn read(section: &mut Section) -> Result<Option<Self>> {
         let rows = section.choice("rows", &[("record", RowSource::Record), ("unwrapped", RowSource::Unwrapped)])?;
         let deletes = [("apply", OnDelete::Apply), ("write", OnDelete::Write), ("skip", OnDelete::Skip)];
         let is_set = !section.is_empty();
@@ -200,7 +200,7 @@ pub struct Creation {
 }
 
 impl Creation {
-    pub(super) fn read(section: &mut Section) -> Result<Self> {
+    pub fn read(section: &mut Section) -> Result<Self> {
         Ok(Self {
             is_forbidden: section.flag("enabled")? == Some(false),
             partition_by: section.parsed_list("partition_by", parse_partition_term)?.unwrap_or_default(),

@@ -16,9 +16,9 @@ pub struct Shares {
     /// One table's, unless `commit.size` is set.
     pub flush: usize,
     /// Flushed records that wait for the materializer.
-    pub hand_over: usize,
+    pub file_cache: usize,
     /// Cuts and compactions.
-    pub turns: usize,
+    pub cuts: usize,
     /// For each file that is being written.
     pub row_group: usize,
     pub indexes: usize,
@@ -34,8 +34,8 @@ impl Shares {
             inboxes: limit / 32,
             batches: limit / 10,
             flush: limit / 32,
-            hand_over: limit / 14,
-            turns: limit / 8,
+            file_cache: limit / 14,
+            cuts: limit / 8,
             row_group: (limit / 64).clamp(1 << 20, 64 << 20),
             indexes: limit / 4,
             snapshots: limit / 16,

@@ -1,12 +1,15 @@
 //! Settings, validated once. docs/configuration.md lists them.
 
+mod access;
 mod api;
-pub mod connect;
 mod document;
 mod exclude;
 mod layout;
+mod maintenance;
 mod memory;
+mod mirrors;
 mod naming;
+mod partition;
 mod publish;
 mod readers;
 mod routing;
@@ -14,11 +17,13 @@ mod rules;
 mod secrets;
 mod section;
 mod services;
+mod start;
 mod table;
 mod takeover;
 #[cfg(test)]
 mod tests;
 mod text;
+mod types;
 mod unfed;
 
 use std::collections::BTreeMap;
@@ -29,32 +34,32 @@ use std::time::Duration;
 use regex::Regex;
 use toml::{Table, Value};
 
+pub use self::access::Access;
 pub use self::api::{ApiSettings, Listen};
-pub use self::document::Document;
-use self::document::merge;
+pub use self::document::{Document, merge};
 pub use self::exclude::Exclusions;
-pub use self::layout::{AddedColumn, Fact, OnDelete, RowSource, SinkLayout, rewritten};
+pub use self::layout::{AddedColumn, Fact, OnDelete, Rewrite, RowSource, SinkLayout, rewritten, whole_match};
+pub use self::maintenance::MaintenanceSettings;
 pub use self::memory::{SMALLEST_KEPT_LIMIT, Shares};
+pub use self::mirrors::MirrorSettings;
 use self::naming::Naming;
 pub use self::naming::{INTERNAL_NAMESPACE, TableName, portable};
-pub use self::publish::{MirrorSettings, PublishFormat};
+pub use self::partition::{PartitionTerm, parse_partition_term};
+pub use self::publish::PublishFormat;
 pub use self::readers::{DeleteFormat, READERS, Support, unable_to_read};
 pub use self::routing::Routing;
 pub use self::rules::Rules;
-pub use self::secrets::names_a_secret;
+pub use self::secrets::{names_a_secret, secrets_in};
 use self::section::Section;
-pub use self::section::{nearest, parse_duration};
+pub use self::section::{choose, nearest, parse_duration, split_list};
 pub use self::services::{CatalogKind, CatalogSettings, KafkaSettings, RegistrySettings};
 use self::services::{read_catalog, read_kafka, read_registry};
-pub use self::table::{
-    ColumnType, DELETED_COLUMN, MaintenanceSettings, MetadataColumn, Mode, PartitionTerm, Start, TableSettings,
-    TypeSettings, parse_time_ms,
-};
+pub use self::start::{Start, parse_time_ms};
+pub use self::table::{DELETED_COLUMN, MetadataColumn, Mode, TableSettings};
 pub use self::takeover::TakeoverSettings;
-pub use self::text::has_reference;
+pub use self::text::{Properties, expand, has_reference, look_up, parse_properties, read_text};
+pub use self::types::{TypeOverride, TypeSettings};
 use crate::error::{Error, Result};
-
-pub type Properties = BTreeMap<String, String>;
 
 // None of these derive Debug, so that no secret reaches a log by accident.
 #[derive(Clone)]
@@ -118,7 +123,7 @@ impl Config {
             kafka: root.section("kafka", read_kafka)?,
             registry: root.section("schema_registry", read_registry)?,
             catalog: root.section("catalog", read_catalog)?,
-            mirrors: publish::read_mirrors(&mut root)?,
+            mirrors: mirrors::read_mirrors(&mut root)?,
             commit_interval: interval.unwrap_or(Duration::from_secs(10)).max(Duration::from_millis(10)),
             commit_size: size.unwrap_or(shares.flush).min(shares.batches),
             concurrency: root.section("materialize", |section| section.count("concurrency", 1))?.unwrap_or(4),
@@ -139,7 +144,9 @@ impl Config {
         let Some(routing) = &self.routing else { return Ok(()) };
         let has_table = |topic: &String| self.tables.values().any(|settings| settings.topics.contains(topic));
         for topic in self.kafka.topics.iter().filter(|topic| !has_table(topic)) {
-            routing.table_for(topic).map_err(|problem| Error::usage(format!("routing topic {topic}: {problem}")))?;
+            routing
+                .table_for(topic)
+                .map_err(|problem| Error::bad_setting(format!("routing topic {topic}: {problem}")))?;
         }
         Ok(())
     }
@@ -166,7 +173,7 @@ impl Config {
             for other in others {
                 let is_deliberate = is_routed(topic) || is_routed(other) || default_name(topic) != default_name(other);
                 if !is_deliberate || !settings.may_share() {
-                    return Err(Error::usage(format!(
+                    return Err(Error::bad_setting(format!(
                         "topics {other} and {topic} both land on table {table}; route one elsewhere with a table's `topics`, or change `naming.table`. \
                          To share the table, list both in its `topics`, with mode = \"append\" or with \"_topic\" in its `key`"
                     )));
@@ -181,7 +188,7 @@ impl Config {
     }
 
     /// The settings for folding one table again, in a private warehouse under `directory`.
-    pub fn for_scratch(&self, table: &TableName, own: &TableSettings, topics: Vec<String>, directory: &Path) -> Self {
+    pub fn for_refold(&self, table: &TableName, own: &TableSettings, topics: Vec<String>, directory: &Path) -> Self {
         let maintenance = MaintenanceSettings {
             compact: false,
             trim: false,
@@ -216,7 +223,7 @@ impl Config {
                 name: "frazil".into(),
                 warehouse: None,
                 properties: Properties::new(),
-                access: connect::Access::All,
+                access: access::Access::All,
             },
             mirrors: Vec::new(),
             dead_letters: self
@@ -330,7 +337,7 @@ fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
         if let Some((other, _)) =
             tables.iter().find(|(_, other)| other.topics.iter().any(|topic| settings.topics.contains(topic)))
         {
-            return Err(Error::usage(format!(
+            return Err(Error::bad_setting(format!(
                 "tables {other} and {name} list the same topic; a topic feeds one table"
             )));
         }
@@ -354,9 +361,10 @@ fn group_by_table(tables: Table) -> Result<BTreeMap<TableName, Table>> {
     });
     let mut grouped = BTreeMap::new();
     for (name, own) in quoted.into_iter().chain(split) {
-        let name = TableName::parse(&name).map_err(|problem| Error::usage(format!("under [tables]: {problem}")))?;
+        let name =
+            TableName::parse(&name).map_err(|problem| Error::bad_setting(format!("under [tables]: {problem}")))?;
         let Value::Table(own) = own else {
-            return Err(Error::usage(format!("setting `tables.\"{name}\"`: expected a table of settings")));
+            return Err(Error::bad_setting(format!("setting `tables.\"{name}\"`: expected a table of settings")));
         };
         merge(grouped.entry(name).or_default(), own);
     }

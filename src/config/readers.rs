@@ -26,6 +26,15 @@ impl DeleteFormat {
     }
 }
 
+impl PublishFormat {
+    pub fn carries(self, deletes: DeleteFormat) -> bool {
+        match self {
+            Self::Delta => deletes != DeleteFormat::Equality,
+            Self::Hudi => deletes == DeleteFormat::Rewrite,
+        }
+    }
+}
+
 impl fmt::Display for DeleteFormat {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(Self::NAMES[*self as usize].0)

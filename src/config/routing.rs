@@ -18,7 +18,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub(super) fn read(section: &mut Section, rewrites: &[Rewrite]) -> Result<Option<Self>> {
+    pub fn read(section: &mut Section, rewrites: &[Rewrite]) -> Result<Option<Self>> {
         let (field, template, tables) = (section.text("field")?, section.text("value")?, section.pairs("tables")?);
         let pattern = |(table, pattern): (&String, &String)| {
             let parsed = TableName::parse(table).and_then(|name| Ok((name, whole_match(pattern)?)));

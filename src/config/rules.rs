@@ -9,7 +9,7 @@ use super::document::merge;
 use crate::error::{Error, Result};
 
 /// Holds the lists of `[defaults]` that add up with a table's own. Each is replaced only by a new value at its level.
-pub(super) const DEFAULT_LISTS: &str = "default_lists";
+pub const DEFAULT_LISTS: &str = "default_lists";
 
 const RULES: [&str; 18] = [
     "mode",
@@ -33,11 +33,11 @@ const RULES: [&str; 18] = [
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Rules(pub(super) Table);
+pub struct Rules(pub Table);
 
 impl Rules {
     /// The rules among a table's settings.
-    pub(super) fn among(settings: &Table) -> Self {
+    pub fn among(settings: &Table) -> Self {
         let mut rules: Table = settings.clone().into_iter().filter(|(key, _)| RULES.contains(&key.as_str())).collect();
         // Which process compacts changes neither rows nor history.
         if let Some(Value::Table(maintenance)) = rules.get_mut("maintenance") {
@@ -71,7 +71,7 @@ impl Rules {
     }
 
     /// These stored rules, with each value that is `given` in the place of theirs.
-    pub(super) fn updated(&self, given: &Self) -> Self {
+    pub fn updated(&self, given: &Self) -> Self {
         let mut rules = self.0.clone();
         if given.0.contains_key("sort_by") || given.0.contains_key("zorder_by") {
             rules.retain(|key, _| key != "sort_by" && key != "zorder_by");
@@ -94,7 +94,10 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::config::{Config, Document, TableName, TableSettings};
+    use crate::config::Config;
+    use crate::config::document::Document;
+    use crate::config::naming::TableName;
+    use crate::config::table::TableSettings;
 
     fn given(toml: &str) -> Arc<TableSettings> {
         Config::from_document(Document::parse(toml).unwrap()).unwrap().settings_of(&TableName::new("a", "b"))

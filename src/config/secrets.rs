@@ -51,7 +51,7 @@ fn passwords_of_url(value: &str) -> Vec<Range<usize>> {
 }
 
 /// The parts of a setting's value that are secret.
-pub(super) fn secrets_in(path: &str, value: &str) -> Vec<String> {
+pub fn secrets_in(path: &str, value: &str) -> Vec<String> {
     let mut secrets = Vec::new();
     if is_secret_setting(path) {
         secrets.push(value.to_owned());
@@ -65,7 +65,7 @@ pub(super) fn secrets_in(path: &str, value: &str) -> Vec<String> {
 }
 
 /// Replaces the secrets that `value` spells out by a reference, and returns the variable that it names.
-pub(super) fn refer_to_secrets(path: &str, value: &mut String) -> Option<String> {
+pub fn refer_to_secrets(path: &str, value: &mut String) -> Option<String> {
     let spelt_out = |text: &str| expand(text, |_, _| Ok(Some(String::new()))).unwrap_or_default();
     // What stands between references, as in `Bearer ${env:TOKEN}` or `id:${env:SECRET}`, ends in a separator.
     let is_literal =

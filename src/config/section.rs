@@ -23,7 +23,7 @@ impl Section {
     }
 
     pub fn invalid(&self, key: &str, problem: impl std::fmt::Display) -> Error {
-        Error::usage(format!("setting `{}`: {problem}", self.path_of(key)))
+        Error::bad_setting(format!("setting `{}`: {problem}", self.path_of(key)))
     }
 
     /// Whether nothing is left to read.
@@ -135,7 +135,7 @@ impl Section {
             || format!("the settings here are {}", self.asked.join(", ")),
             |key| format!("did you mean `{}`?", self.path_of(key)),
         );
-        Err(Error::usage(format!("unknown setting `{}`; {hint}", self.path_of(unknown))))
+        Err(Error::bad_setting(format!("unknown setting `{}`; {hint}", self.path_of(unknown))))
     }
 }
 
@@ -149,7 +149,7 @@ fn scalar_text(value: Value) -> Option<String> {
 }
 
 /// Splits at commas outside parentheses, so that `bucket(16, id)` stays whole.
-pub(super) fn split_list(text: &str) -> Vec<String> {
+pub fn split_list(text: &str) -> Vec<String> {
     let mut depth = 0;
     let is_separator = |character: char| {
         depth += i32::from(character == '(') - i32::from(character == ')');

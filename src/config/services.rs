@@ -3,7 +3,8 @@
 use regex::Regex;
 
 use super::section::{self, Section};
-use super::{Properties, connect, layout};
+use super::text::Properties;
+use super::{access, layout};
 use crate::error::Result;
 
 #[derive(Clone)]
@@ -43,7 +44,7 @@ pub struct CatalogSettings {
     pub warehouse: Option<String>,
     pub properties: Properties,
     /// Limited for a posted connector's own catalog, whose answers are then as little trusted as its keys.
-    pub access: connect::Access,
+    pub access: access::Access,
 }
 
 pub fn read_kafka(section: &mut Section) -> Result<KafkaSettings> {
@@ -103,6 +104,6 @@ pub fn read_catalog(section: &mut Section) -> Result<CatalogSettings> {
         name,
         warehouse: section.text("warehouse")?,
         properties: section.pairs("properties")?,
-        access: connect::Access::All,
+        access: access::Access::All,
     })
 }

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
-
-use iceberg::spec::Transform;
 
 use super::exclude::Exclusions;
 use super::layout::{Creation, Fact, SinkLayout};
-use super::publish::{PublishFormat, read_formats, settle_deletes};
+use super::maintenance::{MaintenanceSettings, read_maintenance};
+use super::partition::{PartitionTerm, parse_partition_term};
+use super::publish::PublishFormat;
 use super::readers::{DeleteFormat, Reader, pick_format, unable_to_read};
 use super::rules::Rules;
 use super::section::{Section, choose};
-use crate::change::{Kind, Unit};
+use super::start::{Start, parse_start};
+use super::types::{TypeOverride, TypeSettings, read_column_types, read_types};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,18 +27,6 @@ impl Mode {
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize].0
     }
-}
-
-/// Where a table with no stored offsets begins.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Start {
-    #[default]
-    Earliest,
-    Latest,
-    Group,
-    /// Where a stopped Kafka Connect sink left off.
-    Connect,
-    TimeMs(i64),
 }
 
 /// A fact about an event that a table can hold as a column.
@@ -69,48 +57,6 @@ impl MetadataColumn {
 
 pub const DELETED_COLUMN: &str = "_deleted";
 
-/// A column's type as the user states it. The unit says what a bare number counts.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ColumnType {
-    pub kind: Kind,
-    pub unit: Unit,
-    /// Whether a decimal's strings are base64, where the user says so.
-    pub base64: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct PartitionTerm {
-    pub column: String,
-    pub transform: Transform,
-}
-
-#[derive(Clone, Debug)]
-pub struct MaintenanceSettings {
-    pub compact: bool,
-    /// Unset means: only on tables that Frazil created.
-    pub expire: Option<bool>,
-    pub orphans: Option<bool>,
-    pub trim: bool,
-    pub orphan_grace: Duration,
-    pub changelog_retention: Duration,
-    pub min_age: Duration,
-    pub max_age: Duration,
-    pub max_snapshots: usize,
-    pub daily_tags: usize,
-    /// Whether snapshots expire early to keep the metadata file small. They do unless the user has set their retention.
-    pub yields_to_size: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct TypeSettings {
-    pub time: bool,
-    pub uuid: bool,
-    pub nanoseconds: bool,
-    pub placeholder: String,
-    /// The types that Kafka Connect's sinks choose, in place of ours.
-    pub like_connect: bool,
-}
-
 #[derive(Clone, Debug)]
 pub struct TableSettings {
     /// What the user wrote for those of these settings that the table stores.
@@ -138,7 +84,7 @@ pub struct TableSettings {
     pub metadata_columns: Vec<MetadataColumn>,
     pub soft_deletes: bool,
     pub order_by: Option<String>,
-    pub column_types: BTreeMap<String, ColumnType>,
+    pub column_types: BTreeMap<String, TypeOverride>,
     /// From a column's old name to its new one.
     pub renamed: BTreeMap<String, String>,
     pub types: TypeSettings,
@@ -151,7 +97,7 @@ pub struct TableSettings {
 
 impl TableSettings {
     /// `path` is where errors say that the values stand.
-    pub(super) fn parse(path: String, values: toml::Table) -> Result<Self> {
+    pub fn parse(path: String, values: toml::Table) -> Result<Self> {
         let (rules, mut section) = (Rules::among(&values), Section::new(path, values));
         let settings = Self::read(&mut section, rules)?;
         section.finish().map(|()| settings)
@@ -241,7 +187,7 @@ impl TableSettings {
         if settings.keyed_by_topic() && !settings.metadata_columns.contains(&MetadataColumn::Topic) {
             settings.metadata_columns.push(MetadataColumn::Topic);
         }
-        settle_deletes(&mut settings, section)?;
+        pick_deletes_for_publishing(&mut settings, section)?;
         settings.check(section)?;
         Ok(settings)
     }
@@ -306,149 +252,30 @@ fn read_deletes(section: &mut Section, readers: &[Reader]) -> Result<(Option<Del
     }
 }
 
-fn read_types(section: &mut Section) -> Result<TypeSettings> {
-    let not_empty =
-        |text: &str| if text.is_empty() { Err("it cannot be empty".to_owned()) } else { Ok(text.to_owned()) };
-    Ok(TypeSettings {
-        time: section.flag("time")?.unwrap_or(false),
-        uuid: section.flag("uuid")?.unwrap_or(false),
-        nanoseconds: section.flag("nanoseconds")?.unwrap_or(false),
-        placeholder: section.parsed("placeholder", not_empty)?.unwrap_or_else(|| "__debezium_unavailable_value".into()),
-        like_connect: section.choice("mapping", &[("frazil", false), ("connect", true)])?.unwrap_or(false),
-    })
+/// The formats under `publish`, and those that the readers need.
+pub fn read_formats(section: &mut Section, readers: &[Reader]) -> Result<Vec<PublishFormat>> {
+    let mut formats = section.parsed_list("publish", PublishFormat::parse)?.unwrap_or_default();
+    formats.extend(readers.iter().filter_map(|reader| reader.needs));
+    formats.sort_unstable();
+    formats.dedup();
+    Ok(formats)
 }
 
-fn read_maintenance(section: &mut Section) -> Result<MaintenanceSettings> {
-    const HOUR: Duration = Duration::from_secs(3600);
-    let changelog_retention =
-        section.section("changelog", |changelog| changelog.duration("retention"))?.unwrap_or(24 * HOUR);
-    let (min_age, max_age, max_snapshots, daily_tags) = section.section("history", |history| {
-        Ok((
-            history.duration("min_age")?,
-            history.duration("max_age")?,
-            history.count("max_snapshots", 1)?,
-            history.count("daily_tags", 0)?,
-        ))
-    })?;
-    section.section("maintenance", |maintenance| {
-        Ok(MaintenanceSettings {
-            compact: maintenance.flag("compact")?.unwrap_or(true),
-            expire: maintenance.flag("expire")?,
-            orphans: maintenance.flag("orphans")?,
-            trim: maintenance.flag("trim")?.unwrap_or(true),
-            orphan_grace: maintenance.duration("orphan_grace")?.unwrap_or(72 * HOUR),
-            changelog_retention,
-            min_age: min_age.unwrap_or(HOUR),
-            max_age: max_age.unwrap_or(120 * HOUR),
-            max_snapshots: max_snapshots.unwrap_or(1000),
-            daily_tags: daily_tags.unwrap_or(0),
-            yields_to_size: min_age.is_none() && max_age.is_none() && max_snapshots.is_none(),
-        })
-    })
-}
-
-fn read_column_types(section: &mut Section) -> Result<BTreeMap<String, ColumnType>> {
-    let pairs = section.pairs("column_types")?;
-    let parse = |(column, text): (String, String)| match parse_column_type(&text) {
-        Ok(parsed) => Ok((column, parsed)),
-        Err(problem) => Err(section.invalid(&format!("column_types.{column}"), problem)),
-    };
-    pairs.into_iter().map(parse).collect()
-}
-
-fn parse_column_type(text: &str) -> Result<ColumnType, String> {
-    let text = text.to_lowercase().replace(' ', "");
-    if let Some(arguments) = text.strip_prefix("decimal") {
-        let encodings = [("_base64", true), ("_text", false)].into_iter();
-        let encoded =
-            encodings.filter_map(|(suffix, base64)| Some((arguments.strip_prefix(suffix)?, Some(base64)))).next();
-        let (arguments, base64) = encoded.unwrap_or((arguments, None));
-        let numbers = arguments.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')?.split_once(','));
-        return match numbers.and_then(|(precision, scale)| Some((precision.parse().ok()?, scale.parse().ok()?))) {
-            Some((precision @ 1..=38, scale)) if scale <= precision => {
-                Ok(ColumnType { kind: Kind::Decimal { precision, scale }, unit: Unit::Micros, base64 })
-            }
-            _ => Err("write a decimal as decimal(precision, scale), with at most 38 digits".into()),
-        };
+/// Picks the delete format that Hudi needs where the user has named none, and refuses what cannot be exact.
+pub fn pick_deletes_for_publishing(settings: &mut TableSettings, section: &Section) -> Result<()> {
+    if !settings.publish.is_empty() && settings.branch() != "main" {
+        return Err(section.invalid("publish", "only the branch \"main\" can be published"));
     }
-    let (name, unit) = match text.rsplit_once('_') {
-        Some((name, unit)) if name.starts_with("time") => (
-            name,
-            choose(unit, &[("s", Unit::Seconds), ("ms", Unit::Millis), ("us", Unit::Micros), ("ns", Unit::Nanos)])?,
-        ),
-        _ => (text.as_str(), Unit::Micros),
-    };
-    let kinds = [
-        Kind::String,
-        Kind::Boolean,
-        Kind::Int,
-        Kind::Long,
-        Kind::Float,
-        Kind::Double,
-        Kind::Binary,
-        Kind::Date,
-        Kind::Time,
-        Kind::Uuid,
-        Kind::TIMESTAMP,
-        Kind::TIMESTAMPTZ,
-    ];
-    let names = kinds.each_ref().map(Kind::to_string);
-    let choices: Vec<(&str, &Kind)> = names.iter().map(String::as_str).zip(&kinds).collect();
-    Ok(ColumnType { kind: choose(name, &choices)?.clone(), unit, base64: None })
-}
-
-fn parse_start(text: &str) -> Result<Start, String> {
-    let named = choose(
-        text,
-        &[
-            ("earliest", Start::Earliest),
-            ("latest", Start::Latest),
-            ("group", Start::Group),
-            ("connect", Start::Connect),
-        ],
-    );
-    named.or_else(|problem| {
-        parse_time_ms(text).map(Start::TimeMs).ok_or(format!("{problem}, or a time such as 2026-01-31T12:00:00Z"))
-    })
-}
-
-/// A date, a time (UTC unless it has an offset), or milliseconds since 1970.
-pub fn parse_time_ms(text: &str) -> Option<i64> {
-    if let Ok(millis) = text.parse::<i64>() {
-        // A smaller number is a year or a count of seconds, which would silently mean 1970.
-        return (millis >= 100_000_000_000).then_some(millis);
+    let is_open = settings.deletes.is_none() || settings.deletes_reason.is_some();
+    if is_open && settings.publish.contains(&PublishFormat::Hudi) && settings.deletes != Some(DeleteFormat::Rewrite) {
+        (settings.deletes, settings.deletes_reason) = (Some(DeleteFormat::Rewrite), None);
     }
-    i64::try_from(crate::change::time::parse_timestamp_nanos(text)?.div_euclid(1_000_000)).ok()
-}
-
-pub(super) fn parse_partition_term(text: &str) -> Result<PartitionTerm, String> {
-    let Some((function, arguments)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
-        return Ok(PartitionTerm { column: text.to_owned(), transform: Transform::Identity });
-    };
-    let function = function.trim().to_lowercase();
-    let sized = |transform: fn(u32) -> Transform| {
-        // Spark puts the number first, Trino and Kafka Connect last.
-        let size = |text: &str| text.trim().parse::<i32>().ok().filter(|size| *size > 0).map(i32::unsigned_abs);
-        let found = arguments.split_once(',').and_then(|(a, b)| size(a).map(|n| (b, n)).or(size(b).map(|n| (a, n))));
-        found.map(|(column, size)| (column, transform(size))).ok_or(format!("write `{text}` as {function}(16, column)"))
-    };
-    let (column, transform) = match function.as_str() {
-        "bucket" => sized(Transform::Bucket)?,
-        "truncate" => sized(Transform::Truncate)?,
-        other => {
-            let plain = [
-                ("identity", Transform::Identity),
-                ("year", Transform::Year),
-                ("month", Transform::Month),
-                ("day", Transform::Day),
-                ("hour", Transform::Hour),
-            ];
-            (
-                arguments,
-                choose(other.trim_end_matches('s'), &plain)
-                    .map_err(|problem| format!("{problem} (or bucket, truncate)"))?,
-            )
+    let Some(deletes) = settings.deletes.filter(|_| settings.mode != Some(Mode::Append)) else { return Ok(()) };
+    // The strictest comes last, and its advice suits the other too.
+    match settings.publish.iter().rfind(|format| !format.carries(deletes)) {
+        Some(format) => {
+            Err(section.invalid("publish", format!("{format} cannot carry {deletes} deletes; {}", format.advice())))
         }
-    };
-    Ok(PartitionTerm { column: column.trim().to_owned(), transform })
+        None => Ok(()),
+    }
 }

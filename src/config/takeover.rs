@@ -1,7 +1,7 @@
 //! Where the Kafka Connect sink that `start = "connect"` takes over from keeps its progress.
 
 use super::section::Section;
-use super::table::Start;
+use super::start::Start;
 use crate::error::Result;
 
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct TakeoverSettings {
 }
 
 impl TakeoverSettings {
-    pub(super) fn read(section: &mut Section, name: Option<&str>) -> Result<Option<Self>> {
+    pub fn read(section: &mut Section, name: Option<&str>) -> Result<Option<Self>> {
         let group = section.text("group")?.or_else(|| name.map(|name| format!("connect-{name}")));
         let (offsets_group, control_topic) = (section.text("offsets_group")?, section.text("control_topic")?);
         let otherwise = section.choice("otherwise", &[("earliest", Start::Earliest), ("latest", Start::Latest)])?;

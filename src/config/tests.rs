@@ -1,5 +1,10 @@
-use super::*;
-use crate::error::ErrorKind;
+use std::time::Duration;
+
+use super::Config;
+use super::document::Document;
+use super::naming::TableName;
+use super::readers::DeleteFormat;
+use crate::error::{ErrorKind, Result};
 
 fn load(text: &str, sets: &[&str]) -> Result<Config> {
     let mut document = Document::parse(text)?;
@@ -11,7 +16,7 @@ fn load(text: &str, sets: &[&str]) -> Result<Config> {
 
 fn refusal(text: &str) -> String {
     let error = load(text, &[]).err().expect("it is refused");
-    assert_eq!(error.kind, ErrorKind::Usage);
+    assert_eq!(error.kind, ErrorKind::BadSetting);
     error.to_string()
 }
 

@@ -1,11 +1,12 @@
 //! Text files, and the `${PROVIDER:ARGUMENT}` references in settings.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::Properties;
+use crate::error::Result;
 
 /// The text of a file in UTF-8, or in the encoding that its byte order mark names.
 pub fn read_text(path: &Path) -> Result<String, String> {
@@ -63,6 +64,8 @@ pub fn look_up(provider: &str, argument: &str) -> Result<Option<String>, String>
 pub fn has_reference(text: &str) -> bool {
     ["${env:", "${file:", "${properties:"].iter().any(|opening| text.contains(opening))
 }
+
+pub type Properties = BTreeMap<String, String>;
 
 #[cfg(test)]
 mod tests {

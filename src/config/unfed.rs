@@ -3,10 +3,13 @@
 use std::collections::HashSet;
 
 use regex::Regex;
+use regex_automata::Anchored;
 use regex_automata::hybrid::dfa::DFA;
-use regex_automata::{Anchored, util::start};
+use regex_automata::util::start;
 
-use super::{Config, DeadLetterTarget, TableName, nearest};
+use super::naming::TableName;
+use super::section::nearest;
+use super::{Config, DeadLetterTarget};
 use crate::error::Error;
 
 /// Whether the pattern may match a topic that the default naming turns into `name`.
@@ -70,7 +73,7 @@ impl Config {
             (None, Some(near)) => format!("did you mean {near}?"),
             (None, None) => "`frazil check` lists the tables".to_owned(),
         };
-        Error::usage(format!(
+        Error::bad_setting(format!(
             "there are settings for table {name}, but no topic leads to it ({hint}). Mend the name, remove the settings, \
              or list the topic that will feed it in its `topics`. A run that is meant to end needs that topic to exist"
         ))
@@ -80,7 +83,7 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Document;
+    use crate::config::document::Document;
 
     #[test]
     fn a_pattern_can_feed_only_the_names_of_topics_that_it_matches() {

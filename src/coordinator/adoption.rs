@@ -1,6 +1,6 @@
 //! Whether Frazil may write to a table that exists. Pure.
 
-use super::sink;
+use super::previous_sink;
 use crate::change::{ChangeBatch, Op, SnapshotMark};
 use crate::config::{Config, Mode, Start};
 use crate::error::{Error, Result};
@@ -14,19 +14,19 @@ fn is_filled(table: &Table) -> bool {
 
 /// For a table that Frazil has not written. Its name alone does not show that it is meant for these topics.
 pub fn check_consent(config: &Config, table: &Table) -> Result<()> {
-    let takes_over = table.settings().start == Some(Start::Connect) && sink::has_written(config, table);
+    let takes_over = table.settings().start == Some(Start::Connect) && previous_sink::has_written(config, table);
     if !is_filled(table) || table.settings().adopt || takes_over {
         return Ok(());
     }
     if let Some(takeover) = config.takeover.as_ref().filter(|_| table.settings().start == Some(Start::Connect)) {
-        return Err(Error::usage(format!(
+        return Err(Error::bad_setting(format!(
             "it exists and has rows, but none that a Kafka Connect sink with consumer group {} wrote. Check the connector's \
              name and `takeover.group`. If it is the topic's table all the same, set adopt = true for it, which lets Frazil \
              change and delete its rows, and upgrade it from format version 1",
             takeover.offsets_group
         )));
     }
-    Err(Error::usage(
+    Err(Error::bad_setting(
         "it exists and has rows that Frazil did not write. If it is the topic's table, set adopt = true for it, which lets \
          Frazil change and delete its rows, and upgrade it from format version 1. Otherwise send the topic to another \
          table, with a table's `topics` or `naming.table`",
@@ -40,7 +40,7 @@ pub fn check_start(table: &Table, profile: &Profile, batches: &[ChangeBatch], ha
     if has_start || !is_filled(table) || (profile.mode == Mode::Upsert && (!profile.key.is_empty() || is_snapshot)) {
         return Ok(());
     }
-    Err(Error::usage(
+    Err(Error::bad_setting(
         "it has rows, and no key by which to tell the records that it already has. Set its `start` to a time, \"group\" or \
          \"latest\"; or to \"earliest\" if it has none of them",
     ))
@@ -51,7 +51,7 @@ pub fn check_branch(table: &Table) -> Result<()> {
     let (properties, prefix) = (table.metadata().properties(), format!("{SUMMARY_KEY}."));
     let written = properties.keys().filter_map(|name| name.strip_prefix(&prefix)).min();
     match written.filter(|_| table.settings().branch.is_none() && !properties.contains_key(&copy_key("main"))) {
-        Some(branch) => Err(Error::usage(format!(
+        Some(branch) => Err(Error::bad_setting(format!(
             "Frazil has written only its branch {branch:?}; set its `branch` to that, or to \"main\""
         ))),
         None => Ok(()),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 
 use super::decide::{Fence, Spans, fence};
-use crate::change::{Certainty, ChangeBatch, Column, conform};
-use crate::changelog::{FreshFile, fresh_file};
+use crate::change::{ChangeBatch, Column, TypeSource, conform};
+use crate::changelog::{CachedFile, cached_file};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
 use crate::retry::Retries;
@@ -15,7 +15,7 @@ use crate::table::evolve::Evolution;
 use crate::table::{Altered, Contents, Edit, NewFile, Table, TableWriter, fits_no_type, rewrite};
 
 /// The evolution that admits as many of `batches` as it can, and why it could not admit the next.
-pub fn admit<'a>(
+pub fn evolve_for<'a>(
     columns: Vec<Column>,
     settings: &TableSettings,
     batches: impl IntoIterator<Item = &'a [Column]>,
@@ -25,7 +25,7 @@ pub fn admit<'a>(
     let refusal = batches
         .into_iter()
         .enumerate()
-        .find_map(|(at, columns)| evolution.admit(columns, inexact).err().map(|error| (at, error)));
+        .find_map(|(at, columns)| evolution.widen_for(columns, inexact).err().map(|error| (at, error)));
     (evolution, refusal)
 }
 
@@ -38,7 +38,7 @@ async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch
     let (mut inexact, mut retries) = (BTreeSet::new(), Retries::for_conflicts());
     loop {
         let (evolution, refusal) =
-            admit(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), &inexact);
+            evolve_for(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), &inexact);
         if let Some((_, error)) = refusal {
             // It fitted a moment ago, so another worker has changed the schema: start again, and stop at the right record.
             return Err(Error::stale(error));
@@ -55,7 +55,7 @@ async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch
                 let mut guessed = evolution
                     .columns
                     .iter()
-                    .filter(|column| column.certainty == Certainty::Inferred && !inexact.contains(&column.name));
+                    .filter(|column| column.type_source == TypeSource::Inferred && !inexact.contains(&column.name));
                 inexact.insert(
                     guessed.find(|column| convert(std::slice::from_ref(column)).is_err()).ok_or(error)?.name.clone(),
                 );
@@ -101,7 +101,7 @@ async fn write(table: &Table, batches: &[Vec<ArrayRef>]) -> Result<Vec<NewFile>>
 
 pub enum Appended {
     /// With the rows, where they went to one file in the order in which they came.
-    Stored(Option<FreshFile>),
+    Stored(Option<CachedFile>),
     /// The work must be dropped.
     Fenced,
 }
@@ -122,7 +122,7 @@ pub async fn append(
     let (written_with, columns, keeps_order) = (table.schema().clone(), table.columns()?, !table.arranges_rows());
     let (files, mut is_fenced) = (write(table, &fitted).await?, false);
     let stage = |table: &Table, _: &Contents| {
-        super::sink::check_sink_stayed_stopped(table)?;
+        super::previous_sink::check_sink_stayed_stopped(table)?;
         let mut state = table.state()?;
         match fence(&state.offsets, spans) {
             Fence::NothingMoved => return Ok(None),
@@ -142,7 +142,7 @@ pub async fn append(
     Ok(match (table.commit_snapshot(&files, stage).await?, files.as_slice()) {
         (Some(landed), [only]) if keeps_order => {
             let (path, batches) = (only.file.file_path().into(), events.into_iter().zip(fitted));
-            Appended::Stored(Some(fresh_file(path, landed.sequence, columns, batches)))
+            Appended::Stored(Some(cached_file(path, landed.sequence, columns, batches)))
         }
         _ if is_fenced => Appended::Fenced,
         _ => Appended::Stored(None),

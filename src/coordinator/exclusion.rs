@@ -58,7 +58,7 @@ fn check_include(main: &Table) -> Result<()> {
         !is_kept && !settings.exclude.contains(name)
     };
     match main.schema().as_struct().fields().iter().map(|field| &field.name).find(is_left_out) {
-        Some(name) => Err(Error::usage(format!(
+        Some(name) => Err(Error::bad_setting(format!(
             "the new `include` leaves out its column {name:?}, whose stored values would stay readable; include it, or add \
              it to `exclude` and run `frazil purge {}`",
             main.name

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::BooleanArray;
 
-use crate::change::{ChangeBatch, Column, Kind, Op, Origin};
+use crate::change::{ChangeBatch, Column, ColumnType, Op, RecordFormat};
 use crate::changelog::rows::{fact_array, fact_kind};
 use crate::config::{DELETED_COLUMN, MetadataColumn, Mode, TableSettings};
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::table::profile::Profile;
 
 pub fn add_extra_columns(batch: &mut ChangeBatch, settings: &TableSettings, profile: &Profile) -> Result<()> {
     let mut facts = settings.metadata_columns.clone();
-    if profile.mode == Mode::Append && profile.records != Origin::Plain && settings.layout.is_none() {
+    if profile.mode == Mode::Append && profile.records != RecordFormat::Plain && settings.layout.is_none() {
         // Without these a history could not tell a delete from an insert.
         facts.splice(
             0..0,
@@ -25,7 +25,7 @@ pub fn add_extra_columns(batch: &mut ChangeBatch, settings: &TableSettings, prof
         facts.into_iter().map(|fact| (fact.column_name(), fact_kind(fact), fact_array(fact, &batch.events))).collect();
     if settings.soft_deletes && profile.mode == Mode::Upsert {
         let deleted: BooleanArray = batch.events.iter().map(|event| Some(!event.op.writes_row())).collect();
-        extras.push((DELETED_COLUMN, Kind::Boolean, Arc::new(deleted)));
+        extras.push((DELETED_COLUMN, ColumnType::Boolean, Arc::new(deleted)));
     }
     for (name, kind, array) in extras {
         let free = free_name(name, &batch.columns);
@@ -33,7 +33,7 @@ pub fn add_extra_columns(batch: &mut ChangeBatch, settings: &TableSettings, prof
         if free != name
             && (name == DELETED_COLUMN || settings.metadata_columns.iter().any(|fact| fact.column_name() == name))
         {
-            return Err(Error::usage(format!(
+            return Err(Error::bad_setting(format!(
                 "the source has a column {name:?}, which `metadata_columns` or `soft_deletes` needs; give it another name with `renamed`"
             )));
         }

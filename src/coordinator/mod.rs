@@ -5,35 +5,37 @@ mod append;
 mod decide;
 pub mod exclusion;
 mod extras;
+mod layout;
+mod previous_sink;
 pub mod setup;
-mod sink;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
 
-use self::append::Appended;
-pub use self::append::admit;
+use self::append::{Appended, evolve_for};
 use self::decide::{Fence, check_key, fence, find_loss, past_loss, stop_before};
 pub use self::decide::{Span, Spans};
 use self::extras::add_extra_columns;
 pub use self::extras::free_name;
-use crate::change::{ChangeBatch, Column, Origin};
-use crate::changelog::{self, FreshFile};
+pub use self::previous_sink::{PreviousSink, TakenTable, TakeoverStart, marks, own_mark};
+use crate::catalog::Catalog;
+use crate::change::{ChangeBatch, Column, RecordFormat};
+use crate::changelog::{self, CachedFile};
 use crate::config::{Config, Mode, Start, TableName, TableSettings};
 use crate::decode::Options;
 use crate::error::{Error, Result};
 use crate::source::Source;
 use crate::stored_state;
-use crate::table::catalog::Catalog;
+use crate::table::evolve::Evolution;
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
 use crate::table::{Change, Edit, Table};
 
 pub enum Flushed {
     /// With the changelog's new file, if it can be handed over.
-    Stored(Option<FreshFile>),
+    Stored(Option<CachedFile>),
     /// There is no table yet, and these batches cannot make one.
     Waiting(Vec<ChangeBatch>),
     /// Someone else has moved the offsets.
@@ -77,7 +79,7 @@ impl Coordinator {
                 adoption::check_consent(config, main)?;
             }
             adoption::check_branch(main)?;
-            sink::check_sink_stayed_stopped(main)?;
+            previous_sink::check_sink_stayed_stopped(main)?;
             main.check_owner().await?;
         }
         let settings = main.as_ref().map_or(settings, |main| main.settings().clone());
@@ -87,7 +89,7 @@ impl Coordinator {
             name: name.clone(),
             config: config.clone(),
             has_start: settings.start.is_some(),
-            settings: sink::with_table_key(settings, main.as_ref()),
+            settings: layout::with_table_key(settings, main.as_ref()),
             catalog: catalog.clone(),
             topics: topics.clone(),
             main,
@@ -98,27 +100,28 @@ impl Coordinator {
         })
     }
 
-    pub async fn open(
-        config: &Arc<Config>,
-        catalog: &Arc<dyn Catalog>,
-        source: &dyn Source,
-        name: &TableName,
-        topics: &BTreeSet<Arc<str>>,
-    ) -> Result<Self> {
-        let mut coordinator = Self::inspect(config, catalog, name, topics).await?;
-        if coordinator.profile.is_some() {
-            coordinator.settle(None).await?;
-        } else if coordinator.settings.start == Some(Start::Connect) {
-            (coordinator.origin.offsets, coordinator.has_start) =
-                sink::take_over(config, source, name, coordinator.main(), topics).await?;
-            coordinator.pin_origin().await?;
-        } else if let Some(start) = coordinator.settings.start.filter(|start| *start != Start::Earliest) {
-            for topic in topics {
-                coordinator.origin.offsets.raise_to(&source.resolve_start(topic, start).await?);
-            }
-            coordinator.pin_origin().await?;
+    /// Readies the table for flushes, or decides where one begins that Frazil has not written.
+    pub async fn open(&mut self, source: &dyn Source, previous_sink: Option<&dyn PreviousSink>) -> Result<()> {
+        if self.profile.is_some() {
+            return self.align_table(None).await;
         }
-        Ok(coordinator)
+        if let Some((table, sink)) = self.to_take_over().zip(previous_sink) {
+            let start = sink.start_of(&table, source).await?;
+            (self.origin.offsets, self.has_start) = (start.offsets, start.is_resumed);
+        } else if let Some(start) = self.settings.start.filter(|start| *start != Start::Earliest) {
+            for topic in &self.topics {
+                self.origin.offsets.raise_to(&source.resolve_start(topic, start).await?);
+            }
+        } else {
+            return Ok(());
+        }
+        self.pin_origin().await
+    }
+
+    /// None unless the table is still to be taken over from another sink.
+    pub fn to_take_over(&self) -> Option<TakenTable<'_>> {
+        let table = TakenTable { config: &self.config, name: &self.name, main: self.main(), topics: &self.topics };
+        (self.profile.is_none() && self.settings.start == Some(Start::Connect)).then_some(table)
     }
 
     /// A table that exists keeps the start that it was first given, unless that is a sink's, which may have run again.
@@ -139,7 +142,7 @@ impl Coordinator {
         main.commit_metadata(pin).await.map(drop)
     }
 
-    async fn settle(&mut self, adopted: Option<&Profile>) -> Result<()> {
+    async fn align_table(&mut self, adopted: Option<&Profile>) -> Result<()> {
         let Some(main) = &mut self.main else { return Ok(()) };
         let exclusions = exclusion::examine(main).await?;
         // The rules are stored even if the table then stops, so that `frazil purge` and every later command know them.
@@ -184,8 +187,10 @@ impl Coordinator {
         self.main.as_ref()
     }
 
-    pub fn rest(&mut self, allowed_bytes: usize) {
-        self.changelog.iter_mut().chain(&mut self.main).for_each(|table| table.rest(allowed_bytes));
+    pub fn release_history(&mut self, allowed_bytes: usize) {
+        for table in self.changelog.iter_mut().chain(&mut self.main) {
+            table.release_history(allowed_bytes);
+        }
     }
 
     /// The table that flushes go to.
@@ -214,25 +219,24 @@ impl Coordinator {
             let Some(topic) = source.current(&name).await? else { continue };
             let Some(loss) = find_loss(&stored, &name, &topic) else { continue };
             if self.main.is_none() {
-                return Err(Error::usage(format!(
+                return Err(Error::bad_setting(format!(
                     "`start` names an offset that topic {name} does not have; use \"earliest\""
                 )));
             }
             let Some(main) = self.main.as_mut().filter(|_| self.settings.accept_gap) else {
                 return Err(loss.to_error(&name));
             };
-            main.wake().await?;
+            main.reload_history().await?;
             if !main.state()?.offsets.covers(&stored.offsets) {
                 return Err(Error::outage("it skips a gap in its topic once its changelog is applied"));
             }
-            tracing::warn!(
-                "table {}: skipping a gap in topic {name}, as `accept_gap` allows; changes in it are lost",
+            tracing::warn!(table = %self.name, topic = %name, "table {}: skipping a gap in topic {name}, as `accept_gap` allows; changes in it are lost",
                 self.name
             );
             let state = past_loss(stored_state::expand(main, main.state()?).await?, &name, &topic, &loss);
             let edit = Edit { state: stored_state::bound(main, state).await?, ..Edit::default() };
             main.commit_on_head(edit).await?.ok_or_else(|| Error::stale("it changed while a gap was being skipped"))?;
-            self.settle(None).await?;
+            self.align_table(None).await?;
         }
         Ok(())
     }
@@ -261,7 +265,7 @@ impl Coordinator {
     }
 
     pub fn decoder_options(&self) -> Result<Options> {
-        let known = crate::table::evolve::Evolution::new(self.known_columns()?, &self.settings.renamed).columns;
+        let known = Evolution::new(self.known_columns()?, &self.settings.renamed).columns;
         let identifiers =
             self.main.as_ref().map(|main| profile::identifier_names(main.metadata())).filter(|names| !names.is_empty());
         Ok(Options {
@@ -269,7 +273,7 @@ impl Coordinator {
 
             apicurio: self.config.registry.as_ref().is_some_and(|registry| registry.apicurio),
             known: known.into_iter().map(|column| (column.name.clone(), column)).collect(),
-            origin: self.profile.as_ref().map_or(Origin::Unknown, |profile| profile.records),
+            record_format: self.profile.as_ref().map_or(RecordFormat::Unknown, |profile| profile.records),
             mode: self.profile.as_ref().map(|profile| profile.mode).or(self.settings.mode),
             key: self.profile.as_ref().map(|profile| profile.key.clone()).or(identifiers),
         })
@@ -279,7 +283,7 @@ impl Coordinator {
     pub async fn plan(&self, batches: &[ChangeBatch]) -> Result<Option<(Profile, Vec<Column>)>> {
         let mut telling: Vec<ChangeBatch> = batches
             .iter()
-            .filter(|batch| batch.origin != Origin::Unknown && !batch.columns.is_empty())
+            .filter(|batch| batch.record_format != RecordFormat::Unknown && !batch.columns.is_empty())
             .map(ChangeBatch::emptied)
             .collect();
         let profile = match (&self.profile, &self.main, telling.first()) {
@@ -306,7 +310,7 @@ impl Coordinator {
             // A delete that misses its row asks which columns came later, so they must not be in the first schema.
             telling.truncate(1);
         }
-        let (source, _) = admit(
+        let (source, _) = evolve_for(
             self.known_columns()?,
             &self.settings,
             telling.iter().map(|batch| batch.columns.as_slice()),
@@ -317,7 +321,7 @@ impl Coordinator {
             arrays: Vec::new(),
             events: Vec::new(),
             key: Vec::new(),
-            origin: profile.records,
+            record_format: profile.records,
         };
         if self.main.is_none() {
             add_extra_columns(&mut whole, &self.settings, &profile)?;
@@ -336,8 +340,8 @@ impl Coordinator {
             }
             self.main = Some(main);
         }
-        self.settle(Some(&profile)).await?;
-        tracing::info!(
+        self.align_table(Some(&profile)).await?;
+        tracing::info!(table = %self.name,
             "table {}: writing {} ({})",
             self.name,
             profile.topics.iter().cloned().collect::<Vec<_>>().join(", "),
@@ -354,11 +358,11 @@ impl Coordinator {
     fn keep_known_columns(&mut self, batches: &mut [ChangeBatch]) -> Result<()> {
         let is_fixed = self.settings.layout.as_ref().is_some_and(|layout| !layout.evolve);
         let Some(main) = self.main.as_ref().filter(|_| is_fixed) else { return Ok(()) };
-        let columns = crate::table::evolve::Evolution::new(main.columns()?, &self.settings.renamed).columns;
+        let columns = Evolution::new(main.columns()?, &self.settings.renamed).columns;
         for batch in batches {
-            for path in sink::keep_known_columns(batch, &columns)? {
+            for path in layout::keep_known_columns(batch, &columns)? {
                 if self.left_out.insert(path.clone()) {
-                    tracing::warn!(
+                    tracing::warn!(table = %self.name,
                         "table {}: it has no column {path:?}, and its schema may not evolve, so those values are left out",
                         self.name
                     );
@@ -376,7 +380,9 @@ impl Coordinator {
         topic_ids: &BTreeMap<Arc<str>, String>,
     ) -> Result<Flushed> {
         if let Some(routing) = &self.config.routing {
-            batches.iter().try_for_each(|batch| sink::check_route(routing, &self.settings, batch))?;
+            for batch in batches.iter() {
+                layout::check_route(routing, &self.settings, batch)?;
+            }
         }
         if self.profile.is_none() {
             self.establish(&batches).await?;
@@ -384,7 +390,7 @@ impl Coordinator {
         let Some(profile) = self.profile.clone() else { return Ok(Flushed::Waiting(batches)) };
         let epoch = self.stored()?.epoch;
         if let Some(target) = self.changelog.as_mut().or(self.main.as_mut()) {
-            target.wake().await?;
+            target.reload_history().await?;
         }
         if fence(&self.stored()?.offsets, spans) == Fence::Moved || self.stored()?.epoch != epoch {
             return Ok(Flushed::Fenced);
@@ -394,11 +400,13 @@ impl Coordinator {
             if main.settings().rules != self.settings.rules {
                 return Ok(Flushed::Fenced);
             }
-            sink::check_sink_stayed_stopped(main)?;
+            previous_sink::check_sink_stayed_stopped(main)?;
         }
         self.keep_known_columns(&mut batches)?;
-        batches.iter_mut().try_for_each(|batch| add_extra_columns(batch, &self.settings, &profile))?;
-        let (evolution, mut refusal) = admit(
+        for batch in batches.iter_mut() {
+            add_extra_columns(batch, &self.settings, &profile)?;
+        }
+        let (evolution, mut refusal) = evolve_for(
             self.known_columns()?,
             &self.settings,
             batches.iter().map(|batch| batch.columns.as_slice()),
@@ -415,22 +423,23 @@ impl Coordinator {
         let refusal = refusal.map(|(at, error)| {
             let dropped = batches.split_off(at);
             stop_before(spans, &dropped);
-            dropped[0]
-                .events
-                .first()
-                .map_or(error.clone(), |event| error.at(format!("{} offset {}", event.at, event.offset)))
+            dropped[0].events.first().map_or(error.clone(), |event| event.at.locate(error, event.offset))
         });
         if self.changelog.is_some() {
             let names: Vec<String> =
                 evolution.columns.into_iter().filter(|_| profile.key.is_empty()).map(|column| column.name).collect();
-            batches.iter_mut().for_each(|batch| extras::mark_dropped_columns(batch, &names));
+            for batch in batches.iter_mut() {
+                extras::mark_dropped_columns(batch, &names);
+            }
             batches = batches.into_iter().map(changelog::with_event_columns).collect();
         }
         let Some(target) = self.changelog.as_mut().or(self.main.as_mut()) else { return Ok(Flushed::Fenced) };
-        let Appended::Stored(fresh) = append::append(target, &self.settings, batches, spans, topic_ids).await? else {
+        let Appended::Stored(cached) = append::append(target, &self.settings, batches, spans, topic_ids).await? else {
             return Ok(Flushed::Fenced);
         };
-        spans.values_mut().for_each(|span| span.from = span.to);
-        Ok(refusal.map_or(Flushed::Stored(fresh.filter(|_| self.changelog.is_some())), Flushed::Refused))
+        for span in spans.values_mut() {
+            span.from = span.to;
+        }
+        Ok(refusal.map_or(Flushed::Stored(cached.filter(|_| self.changelog.is_some())), Flushed::Refused))
     }
 }

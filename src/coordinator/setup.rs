@@ -6,12 +6,11 @@ use std::sync::Arc;
 use iceberg::spec::{FormatVersion, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
+use crate::catalog::NewTable;
 use crate::change::{ChangeBatch, Column};
-
-use crate::config::{DeleteFormat, Mode, TableSettings, unable_to_read};
+use crate::config::{DeleteFormat, Mode, PartitionTerm, TableSettings, unable_to_read};
 use crate::decode::default_mode;
 use crate::error::{Error, Result};
-use crate::table::catalog::NewTable;
 use crate::table::partition::{no_such_column, spec_for};
 use crate::table::profile::{self, Profile};
 use crate::table::schema::{SchemaBuilder, can_identify};
@@ -28,11 +27,11 @@ pub fn first_profile(
     first: &ChangeBatch,
     existing_key: Vec<String>,
 ) -> Profile {
-    let mode = settings.mode.unwrap_or(default_mode(first.origin));
+    let mode = settings.mode.unwrap_or(default_mode(first.record_format));
     let key = settings.key.clone().unwrap_or(if first.key.is_empty() { existing_key } else { first.key.clone() });
     Profile {
         mode,
-        records: first.origin,
+        records: first.record_format,
         topics: topics.iter().map(ToString::to_string).collect(),
         key: if mode == Mode::Upsert { key } else { Vec::new() },
         deletes: settings.deletes.unwrap_or(DeleteFormat::Position),
@@ -41,7 +40,7 @@ pub fn first_profile(
 
 pub fn check_key_is_stored(settings: &TableSettings, key: &[String]) -> Result<()> {
     match key.iter().find(|name| settings.exclude.contains(name)) {
-        Some(name) => Err(Error::usage(format!("`exclude` names the column {name:?}, which is part of the key"))),
+        Some(name) => Err(Error::bad_setting(format!("`exclude` names the column {name:?}, which is part of the key"))),
         None => Ok(()),
     }
 }
@@ -64,12 +63,12 @@ pub fn check_settings(settings: &TableSettings, profile: &Profile, columns: &[Co
 
     if profile.mode == Mode::Upsert && profile.key.is_empty() && (settings.soft_deletes || settings.order_by.is_some())
     {
-        return Err(Error::usage(
+        return Err(Error::bad_setting(
             "`soft_deletes` and `order_by` need a key, and the topic has none; set the table's `key`",
         ));
     }
     if profile.mode == Mode::Upsert && profile.key.is_empty() && settings.layout.is_some() {
-        return Err(Error::usage(
+        return Err(Error::bad_setting(
             "upserts under a `layout` need a key; set the table's `key`, or the connector's id columns",
         ));
     }
@@ -84,7 +83,7 @@ fn identifiers(key: &[String], columns: &[Column]) -> Vec<String> {
 pub fn new_table(settings: &TableSettings, profile: &Profile, columns: &[Column], origin: &State) -> Result<NewTable> {
     let creation = &settings.creation;
     if creation.is_forbidden {
-        return Err(Error::usage(
+        return Err(Error::bad_setting(
             "it does not exist; create it, or allow that with `create.enabled` or a connector's iceberg.tables.auto-create-enabled",
         ));
     }
@@ -139,25 +138,25 @@ pub fn wanted_profile(
     profile: &Profile,
 ) -> Result<Profile> {
     if let Some(mode) = settings.mode.filter(|mode| *mode != profile.mode) {
-        return Err(Error::usage(format!(
+        return Err(Error::bad_setting(format!(
             "it was made with mode = {:?}, and cannot change to {:?}; write to a new table",
             profile.mode.name(),
             mode.name()
         )));
     }
-    let deletes = match (settings.deletes.unwrap_or(profile.deletes), table.has_lineage()) {
+    let deletes = match (settings.deletes.unwrap_or(profile.deletes), table.is_version_3()) {
         (DeleteFormat::Position, true) if settings.deletes.is_none() => DeleteFormat::Vector,
         // `readers` asks for whatever they can read, and that leaves one format.
         (DeleteFormat::Position, true) if settings.deletes_reason.is_some() => DeleteFormat::Rewrite,
         (DeleteFormat::Position, true) if profile.mode == Mode::Upsert => {
-            return Err(Error::usage(
+            return Err(Error::bad_setting(
                 "it has format version 3, which forbids new position delete files and cannot be undone; set deletes to \"vector\", \"equality\" or \"rewrite\"",
             ));
         }
         (format, _) => format,
     };
-    if let Some(unable) = unable_to_read(&settings.readers, DeleteFormat::Vector).filter(|_| table.has_lineage()) {
-        tracing::warn!("table {}: it has format version 3, which {unable} may not read", table.name);
+    if let Some(unable) = unable_to_read(&settings.readers, DeleteFormat::Vector).filter(|_| table.is_version_3()) {
+        tracing::warn!(table = %table.name, "table {}: it has format version 3, which {unable} may not read", table.name);
     }
     let key =
         settings.key.clone().filter(|_| profile.mode == Mode::Upsert).unwrap_or_else(|| profile.renamed_key(settings));
@@ -211,7 +210,7 @@ pub async fn align(
 pub fn upgrade(table: &Table, deletes: DeleteFormat) -> Option<TableUpdate> {
     let format_version = if deletes == DeleteFormat::Vector { FormatVersion::V3 } else { FormatVersion::V2 };
     (table.metadata().format_version() < format_version).then(|| {
-        tracing::warn!("table {}: upgrading it to format version {}. This is one-way: engines that read only older versions cannot read it any more", table.name, format_version as u8);
+        tracing::warn!(table = %table.name, "table {}: upgrading it to format version {}. This is one-way: engines that read only older versions cannot read it any more", table.name, format_version as u8);
         TableUpdate::UpgradeFormatVersion { format_version }
     })
 }
@@ -233,10 +232,7 @@ fn evolve_spec(
     };
     let terms: Vec<_> = terms
         .iter()
-        .map(|term| crate::config::PartitionTerm {
-            column: old_name(&term.column).unwrap_or(term.column.clone()),
-            ..term.clone()
-        })
+        .map(|term| PartitionTerm { column: old_name(&term.column).unwrap_or(term.column.clone()), ..term.clone() })
         .collect();
     let mut earlier: Vec<_> = metadata.partition_specs_iter().map(AsRef::as_ref).collect();
     earlier.sort_by_key(|spec| spec.spec_id());
@@ -253,7 +249,7 @@ fn evolve_spec(
     {
         return Ok(());
     }
-    tracing::info!("table {}: new files follow the changed `partition_by`; existing ones stay as they are", table.name);
+    tracing::info!(table = %table.name, "table {}: new files follow the changed `partition_by`; existing ones stay as they are", table.name);
     requirements.push(TableRequirement::DefaultSpecIdMatch { default_spec_id: metadata.default_partition_spec_id() });
     requirements.push(TableRequirement::LastAssignedPartitionIdMatch {
         last_assigned_partition_id: metadata.last_partition_id(),

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, Int64Array, StringArray, StructArray, TimestampMicrosecondArray};
 
 use super::frame::Schema;
+use super::options::WHOLE_KEY_COLUMN;
 use super::scalar::Scalar;
 use super::shape::Shape;
-use crate::change::{Certainty, ChangeBatch, Column, Kind, Op, Origin, Unit, cast};
+use crate::change::time::Unit;
+use crate::change::{ChangeBatch, Column, ColumnType, Op, RecordFormat, TypeSource, cast};
 use crate::config::{AddedColumn, Fact, SinkLayout, rewritten};
 use crate::error::Result;
 
@@ -40,12 +42,12 @@ impl Cell {
         if let Self::Bool(value) = self { Some(*value) } else { None }
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> ColumnType {
         match self {
-            Self::Null => Kind::Unknown,
-            Self::Bool(_) => Kind::Boolean,
-            Self::Int(_) => Kind::Long,
-            Self::Text(_) => Kind::String,
+            Self::Null => ColumnType::Unknown,
+            Self::Bool(_) => ColumnType::Boolean,
+            Self::Int(_) => ColumnType::Long,
+            Self::Text(_) => ColumnType::String,
         }
     }
 
@@ -93,7 +95,7 @@ pub fn columns(layout: &SinkLayout, paths: &[String], rows: &[Arc<Noted>], batch
     let maker = Maker { layout, paths, rows, batch, schema };
     let mut filled = Vec::new();
     for group in layout.added.chunk_by(|a, b| a.parent.is_some() && a.parent == b.parent) {
-        if batch.origin != Origin::Envelope && group.iter().any(|column| column.needs_envelope) {
+        if batch.record_format != RecordFormat::Envelope && group.iter().any(|column| column.needs_envelope) {
             continue;
         }
         let mut parts = Vec::new();
@@ -116,18 +118,18 @@ struct Maker<'a> {
     schema: Option<&'a Schema>,
 }
 
-fn texts<T: AsRef<str>>(values: impl Iterator<Item = Option<T>>) -> (Kind, ArrayRef) {
-    (Kind::String, Arc::new(values.collect::<StringArray>()))
+fn texts<T: AsRef<str>>(values: impl Iterator<Item = Option<T>>) -> (ColumnType, ArrayRef) {
+    (ColumnType::String, Arc::new(values.collect::<StringArray>()))
 }
 
-fn longs(values: impl Iterator<Item = Option<i64>>) -> (Kind, ArrayRef) {
-    (Kind::Long, Arc::new(values.collect::<Int64Array>()))
+fn longs(values: impl Iterator<Item = Option<i64>>) -> (ColumnType, ArrayRef) {
+    (ColumnType::Long, Arc::new(values.collect::<Int64Array>()))
 }
 
 impl Maker<'_> {
-    fn named(&self, name: &str, kind: Kind) -> Column {
-        let certainty = if self.schema.is_some() { Certainty::Declared } else { Certainty::Inferred };
-        Column { certainty, ..Column::new(name, kind) }
+    fn named(&self, name: &str, kind: ColumnType) -> Column {
+        let type_source = if self.schema.is_some() { TypeSource::Declared } else { TypeSource::Inferred };
+        Column { type_source, ..Column::new(name, kind) }
     }
 
     fn structure(&self, name: &str, parts: Vec<Filled>) -> Result<Option<Filled>> {
@@ -135,8 +137,8 @@ impl Maker<'_> {
             return Ok(None);
         }
         let (fields, arrays): (Vec<Column>, Vec<ArrayRef>) = parts.into_iter().unzip();
-        let array: ArrayRef = Arc::new(StructArray::try_new(Kind::struct_fields(&fields), arrays, None)?);
-        Ok(Some((self.named(name, Kind::Struct(fields)), array)))
+        let array: ArrayRef = Arc::new(StructArray::try_new(ColumnType::struct_fields(&fields), arrays, None)?);
+        Ok(Some((self.named(name, ColumnType::Struct(fields)), array)))
     }
 
     fn column(&self, added: &AddedColumn) -> Result<Option<Filled>> {
@@ -164,7 +166,7 @@ impl Maker<'_> {
             }
             Fact::Partition => {
                 let (_, array) = longs(events.map(|event| Some(i64::from(event.at.partition))));
-                let kind = if self.schema.is_some() { Kind::Int } else { Kind::Long };
+                let kind = if self.schema.is_some() { ColumnType::Int } else { ColumnType::Long };
                 let array = cast(&array, &kind, Unit::Micros)?;
                 (kind, array)
             }
@@ -177,12 +179,12 @@ impl Maker<'_> {
     }
 
     /// Without a schema a transform can only add the number.
-    fn times(&self, millis: impl Iterator<Item = Option<i64>>) -> (Kind, ArrayRef) {
+    fn times(&self, millis: impl Iterator<Item = Option<i64>>) -> (ColumnType, ArrayRef) {
         if self.schema.is_none() {
             return longs(millis);
         }
         let micros: TimestampMicrosecondArray = millis.map(|millis| millis?.checked_mul(1000)).collect();
-        (Kind::TIMESTAMPTZ, Arc::new(micros.with_timezone("+00:00")))
+        (ColumnType::TIMESTAMPTZ, Arc::new(micros.with_timezone("+00:00")))
     }
 
     fn key(&self, name: &str) -> Result<Option<Filled>> {
@@ -191,19 +193,19 @@ impl Maker<'_> {
             Some((self.batch.columns[at].clone(), self.batch.arrays[at].clone()))
         };
         let mut parts: Vec<Filled> = self.batch.key.iter().filter_map(filled).collect();
-        if self.batch.key != [super::WHOLE_KEY_COLUMN] {
+        if self.batch.key != [WHOLE_KEY_COLUMN] {
             return self.structure(name, parts);
         }
         let whole = parts.pop().filter(|_| self.schema.is_some());
         Ok(whole.map(|(column, array)| (self.named(name, column.kind), array)))
     }
 
-    fn field(&self, path: &str) -> Result<(Kind, ArrayRef)> {
+    fn field(&self, path: &str) -> Result<(ColumnType, ArrayRef)> {
         let cells: Vec<&Cell> = self.rows.iter().map(|row| row.value(self.paths, path)).collect();
-        let seen = cells.iter().fold(Kind::Unknown, |kind, cell| kind.grown(&cell.kind(), true));
+        let seen = cells.iter().fold(ColumnType::Unknown, |kind, cell| kind.grown(&cell.kind(), true));
         let array: ArrayRef = match seen {
-            Kind::Boolean => Arc::new(cells.iter().map(|cell| cell.boolean()).collect::<BooleanArray>()),
-            Kind::Long => longs(cells.iter().map(|cell| cell.int())).1,
+            ColumnType::Boolean => Arc::new(cells.iter().map(|cell| cell.boolean()).collect::<BooleanArray>()),
+            ColumnType::Long => longs(cells.iter().map(|cell| cell.int())).1,
             _ => texts(cells.iter().map(|cell| cell.spelled())).1,
         };
         let declared = self.schema.and_then(|schema| path.split('.').try_fold(&schema.shape, Shape::field));

@@ -106,7 +106,9 @@ impl<'a> Input<'a> {
                 self.index()?;
             }
             self.step(count.unsigned_abs())?;
-            (0..count.unsigned_abs()).try_for_each(|_| visit(self))?;
+            for _ in 0..count.unsigned_abs() {
+                visit(self)?;
+            }
         }
     }
 

@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::fault::{Decoded, Fault, MAX_COLUMNS, deeper};
 use super::scalar::Meaning;
 use super::shape::Shape;
-use crate::change::{Kind, SchemaText, Unit};
+use crate::change::time::Unit;
+use crate::change::{ColumnType, SchemaText};
 use crate::error::excerpt;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,8 +39,10 @@ pub fn compile(schema: &SchemaText) -> Decoded<(Wire, Shape, String)> {
     };
     let documents: Vec<Value> = schema.references.iter().chain([&schema.text]).map(parse).collect::<Decoded<_>>()?;
     // An envelope holds its row twice, and the source beside it.
-    let mut compiler = Compiler { named: HashMap::new(), room: 5 * MAX_COLUMNS };
-    documents.iter().for_each(|document| compiler.collect(document, ""));
+    let mut compiler = Compiler { named: HashMap::new(), fields_left: 5 * MAX_COLUMNS };
+    for document in documents.iter() {
+        compiler.collect(document, "");
+    }
     let root = &documents[documents.len() - 1];
     let (wire, shape) = compiler.compile(root, "", 0)?;
     Ok((wire, shape, full_name(root, "").unwrap_or_default()))
@@ -62,12 +65,14 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 struct Compiler<'a> {
     named: HashMap<String, &'a Value>,
     /// Named types can double a schema at each level, so its size is counted as it expands.
-    room: usize,
+    fields_left: usize,
 }
 
 impl<'a> Compiler<'a> {
     fn collect(&mut self, schema: &'a Value, namespace: &str) {
-        items(schema).for_each(|branch| self.collect(branch, namespace));
+        for branch in items(schema) {
+            self.collect(branch, namespace);
+        }
         if !schema.is_object() {
             return;
         }
@@ -80,11 +85,13 @@ impl<'a> Compiler<'a> {
             &schema["items"],
             &schema["values"],
         ]);
-        inner.for_each(|inner| self.collect(inner, &namespace));
+        for inner in inner {
+            self.collect(inner, &namespace);
+        }
     }
 
     fn compile(&mut self, schema: &'a Value, namespace: &str, depth: usize) -> Decoded<(Wire, Shape)> {
-        self.room = self.room.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
+        self.fields_left = self.fields_left.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
         if schema.is_array() {
             return self.union(schema, namespace, depth);
         }
@@ -96,13 +103,13 @@ impl<'a> Compiler<'a> {
             };
         };
         let (wire, shape) = match name {
-            "null" => (Wire::Null, Shape::plain(Kind::String)),
-            "boolean" => (Wire::Boolean, Shape::plain(Kind::Boolean)),
-            "int" => (Wire::Int, Shape::plain(Kind::Int)),
-            "long" => (Wire::Long, Shape::plain(Kind::Long)),
-            "float" => (Wire::Float, Shape::plain(Kind::Float)),
-            "double" => (Wire::Double, Shape::plain(Kind::Double)),
-            "string" => (Wire::String, Shape::plain(Kind::String)),
+            "null" => (Wire::Null, Shape::plain(ColumnType::String)),
+            "boolean" => (Wire::Boolean, Shape::plain(ColumnType::Boolean)),
+            "int" => (Wire::Int, Shape::plain(ColumnType::Int)),
+            "long" => (Wire::Long, Shape::plain(ColumnType::Long)),
+            "float" => (Wire::Float, Shape::plain(ColumnType::Float)),
+            "double" => (Wire::Double, Shape::plain(ColumnType::Double)),
+            "string" => (Wire::String, Shape::plain(ColumnType::String)),
             "bytes" => (Wire::Bytes, Shape::BYTES),
             "fixed" => (
                 Wire::Fixed(
@@ -116,13 +123,13 @@ impl<'a> Compiler<'a> {
             "enum" => {
                 let symbols: Vec<String> =
                     items(&schema["symbols"]).map(|symbol| symbol.as_str().unwrap_or_default().to_owned()).collect();
-                self.room = self.room.saturating_sub(symbols.len() / 16);
-                (Wire::Enum(symbols), Shape::plain(Kind::String))
+                self.fields_left = self.fields_left.saturating_sub(symbols.len() / 16);
+                (Wire::Enum(symbols), Shape::plain(ColumnType::String))
             }
             "array" => self.array(&schema["items"], namespace, deeper(depth)?)?,
             "map" => {
                 let (wire, shape) = self.compile(&schema["values"], namespace, deeper(depth)?)?;
-                (Wire::Map(Box::new(wire)), Shape::Map(Box::new(Shape::plain(Kind::String)), Box::new(shape)))
+                (Wire::Map(Box::new(wire)), Shape::Map(Box::new(Shape::plain(ColumnType::String)), Box::new(shape)))
             }
             "record" | "error" => self.record(schema, namespace, deeper(depth)?)?,
             reference => {
@@ -186,7 +193,7 @@ impl<'a> Compiler<'a> {
         let shape = if members.len() > 1 {
             Shape::Struct(members)
         } else {
-            members.pop().map_or(Shape::plain(Kind::String), |(_, shape)| shape)
+            members.pop().map_or(Shape::plain(ColumnType::String), |(_, shape)| shape)
         };
         Ok((Wire::Union(wires), shape))
     }
@@ -205,11 +212,11 @@ fn logical(schema: &Value, namespace: &str) -> Option<Shape> {
         .map(|(_, unit)| unit);
     Some(match base {
         "decimal" => Shape::decimal(schema["precision"].as_i64(), schema["scale"].as_i64().unwrap_or(0)),
-        "uuid" => Shape::Scalar(Meaning::Uuid, Kind::String),
-        "date" => Shape::Scalar(Meaning::Date, Kind::Date),
-        "time" => Shape::Scalar(Meaning::Time(unit?), Kind::String),
-        "timestamp" => Shape::Scalar(Meaning::Timestamp(unit?), Kind::TIMESTAMPTZ),
-        "local-timestamp" => Shape::Scalar(Meaning::Timestamp(unit?), Kind::TIMESTAMP),
+        "uuid" => Shape::Scalar(Meaning::Uuid, ColumnType::String),
+        "date" => Shape::Scalar(Meaning::Date, ColumnType::Date),
+        "time" => Shape::Scalar(Meaning::Time(unit?), ColumnType::String),
+        "timestamp" => Shape::Scalar(Meaning::Timestamp(unit?), ColumnType::TIMESTAMPTZ),
+        "local-timestamp" => Shape::Scalar(Meaning::Timestamp(unit?), ColumnType::TIMESTAMP),
         _ => return None,
     })
 }

@@ -10,20 +10,21 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::error::ArrowError;
 
 use super::context::Context;
+use super::cursor::Cursor;
 use super::fault::{Decoded, Fault};
 use super::scalar::{Meaning, Scalar, whole};
 use super::shape::{Shape, kind_for};
 use crate::change::number::{Digits, special_double};
-use crate::change::time::NANOS_PER_DAY;
-use crate::change::{Column, Kind, Unit};
-use crate::config::{ColumnType, TypeSettings};
+use crate::change::time::{NANOS_PER_DAY, Unit};
+use crate::change::{Column, ColumnType};
+use crate::config::{TypeOverride, TypeSettings};
 
 #[derive(Clone)]
 pub struct Builder {
-    pub kind: Kind,
+    pub kind: ColumnType,
     pub meaning: Meaning,
     /// The type that the schema gives the values; none without a schema.
-    declared: Option<Kind>,
+    declared: Option<ColumnType>,
     /// Whether a value that does not fit asks for a wider type instead of being an error.
     pub inferred: bool,
     /// Whether the strings of a schemaless decimal are base64, once that is known.
@@ -50,21 +51,21 @@ pub enum Values {
 }
 
 impl Builder {
-    fn new(kind: Kind, meaning: Meaning, children: Vec<Self>) -> Self {
+    fn new(kind: ColumnType, meaning: Meaning, children: Vec<Self>) -> Self {
         let values = match &kind {
-            Kind::Boolean => Values::Bool(Vec::new()),
-            Kind::Int | Kind::Date => Values::I32(Vec::new()),
-            Kind::Long | Kind::Time | Kind::Timestamp { .. } => Values::I64(Vec::new()),
-            Kind::Float => Values::F32(Vec::new()),
-            Kind::Double => Values::F64(Vec::new()),
-            Kind::Decimal { .. } => Values::I128(Vec::new()),
-            Kind::Uuid => Values::Fixed(16, Vec::new()),
-            Kind::Fixed(length) => Values::Fixed(length.unsigned_abs() as usize, Vec::new()),
-            Kind::Unknown | Kind::String | Kind::Binary => Values::Bytes(vec![0], Vec::new()),
-            Kind::Struct(fields) => {
+            ColumnType::Boolean => Values::Bool(Vec::new()),
+            ColumnType::Int | ColumnType::Date => Values::I32(Vec::new()),
+            ColumnType::Long | ColumnType::Time | ColumnType::Timestamp { .. } => Values::I64(Vec::new()),
+            ColumnType::Float => Values::F32(Vec::new()),
+            ColumnType::Double => Values::F64(Vec::new()),
+            ColumnType::Decimal { .. } => Values::I128(Vec::new()),
+            ColumnType::Uuid => Values::Fixed(16, Vec::new()),
+            ColumnType::Fixed(length) => Values::Fixed(length.unsigned_abs() as usize, Vec::new()),
+            ColumnType::Unknown | ColumnType::String | ColumnType::Binary => Values::Bytes(vec![0], Vec::new()),
+            ColumnType::Struct(fields) => {
                 Values::Struct(fields.iter().map(|field| field.name.clone()).zip(children).collect())
             }
-            Kind::List(_) | Kind::Map(..) => Values::Repeated(vec![0], children),
+            ColumnType::List(_) | ColumnType::Map(..) => Values::Repeated(vec![0], children),
         };
         Self {
             width: kind.leaf_count(),
@@ -79,10 +80,17 @@ impl Builder {
     }
 
     /// For values that a schema describes. `existing` is the table's type for them.
-    pub fn for_shape(shape: &Shape, existing: Option<&Kind>, types: &TypeSettings) -> Self {
+    pub fn for_shape(shape: &Shape, existing: Option<&ColumnType>, types: &TypeSettings) -> Self {
         // Whoever gave a sink's table such a column meant it to have that type.
         let chosen = existing.filter(|kind| {
-            matches!(kind, Kind::Date | Kind::Time | Kind::Timestamp { .. } | Kind::Decimal { .. } | Kind::Uuid)
+            matches!(
+                kind,
+                ColumnType::Date
+                    | ColumnType::Time
+                    | ColumnType::Timestamp { .. }
+                    | ColumnType::Decimal { .. }
+                    | ColumnType::Uuid
+            )
         });
         if let (Shape::Scalar(Meaning::Plain, default), Some(kind), true) = (shape, chosen, types.like_connect) {
             return Self { declared: Some(default.clone()), ..Self::for_kind(kind, Unit::Millis, false) };
@@ -99,9 +107,9 @@ impl Builder {
                 };
             }
             // Parquet cannot hold a struct without fields, so it is stored as the text `{}`.
-            Shape::Struct(fields) if fields.is_empty() => (Kind::String, Vec::new()),
+            Shape::Struct(fields) if fields.is_empty() => (ColumnType::String, Vec::new()),
             Shape::Struct(fields) => {
-                let known = if let Some(Kind::Struct(known)) = existing { known.as_slice() } else { &[] };
+                let known = if let Some(ColumnType::Struct(known)) = existing { known.as_slice() } else { &[] };
                 let child = |(name, shape): &(String, Shape)| {
                     Self::for_shape(
                         shape,
@@ -111,7 +119,7 @@ impl Builder {
                 };
                 let children: Vec<Self> = fields.iter().map(child).collect();
                 (
-                    Kind::Struct(
+                    ColumnType::Struct(
                         fields
                             .iter()
                             .zip(&children)
@@ -124,45 +132,45 @@ impl Builder {
             Shape::List(element) => {
                 let child = Self::for_shape(
                     element,
-                    if let Some(Kind::List(known)) = existing { Some(known) } else { None },
+                    if let Some(ColumnType::List(known)) = existing { Some(known) } else { None },
                     types,
                 );
-                (Kind::List(Box::new(child.kind.clone())), vec![child])
+                (ColumnType::List(Box::new(child.kind.clone())), vec![child])
             }
             Shape::Map(key, value) => {
-                let (known_key, known_value) = if let Some(Kind::Map(key, value)) = existing {
+                let (known_key, known_value) = if let Some(ColumnType::Map(key, value)) = existing {
                     (Some(&**key), Some(&**value))
                 } else {
                     (None, None)
                 };
                 let (key, value) = (Self::for_shape(key, known_key, types), Self::for_shape(value, known_value, types));
-                (Kind::Map(Box::new(key.kind.clone()), Box::new(value.kind.clone())), vec![key, value])
+                (ColumnType::Map(Box::new(key.kind.clone()), Box::new(value.kind.clone())), vec![key, value])
             }
         };
         Self::new(kind, Meaning::Plain, children)
     }
 
     /// For JSON without a schema.
-    pub fn for_kind(kind: &Kind, unit: Unit, inferred: bool) -> Self {
-        let child = |kind: &Kind| Self::for_kind(kind, unit, inferred);
+    pub fn for_kind(kind: &ColumnType, unit: Unit, inferred: bool) -> Self {
+        let child = |kind: &ColumnType| Self::for_kind(kind, unit, inferred);
         let children = match kind {
-            Kind::Struct(fields) => fields.iter().map(|field| child(&field.kind)).collect(),
-            Kind::List(element) => vec![child(element)],
-            Kind::Map(key, value) => vec![child(key), child(value)],
+            ColumnType::Struct(fields) => fields.iter().map(|field| child(&field.kind)).collect(),
+            ColumnType::List(element) => vec![child(element)],
+            ColumnType::Map(key, value) => vec![child(key), child(value)],
             _ => Vec::new(),
         };
         let meaning = match kind {
-            Kind::Date => Meaning::Date,
-            Kind::Time => Meaning::Time(unit),
-            Kind::Timestamp { .. } => Meaning::Timestamp(unit),
-            Kind::Binary | Kind::Fixed(_) => Meaning::Bytes,
+            ColumnType::Date => Meaning::Date,
+            ColumnType::Time => Meaning::Time(unit),
+            ColumnType::Timestamp { .. } => Meaning::Timestamp(unit),
+            ColumnType::Binary | ColumnType::Fixed(_) => Meaning::Bytes,
             _ => Meaning::Plain,
         };
         Self { inferred, ..Self::new(kind.clone(), meaning, children) }
     }
 
     /// An inferred column at a wider type, with the values that it has. None where one of those would have to change.
-    pub fn widened(self, kind: &Kind) -> Option<Self> {
+    pub fn widened(self, kind: &ColumnType) -> Option<Self> {
         if self.kind == *kind {
             return Some(self);
         }
@@ -186,7 +194,7 @@ impl Builder {
         Some(Self { valid: self.valid, ..wider })
     }
 
-    fn nulls(kind: &Kind, rows: usize) -> Self {
+    fn nulls(kind: &ColumnType, rows: usize) -> Self {
         let mut builder = Self::for_kind(kind, Unit::Micros, true);
         for _ in 0..rows {
             builder.push_null();
@@ -195,7 +203,7 @@ impl Builder {
     }
 
     /// For a column whose type is set. What the schema knows about its values outranks the setting's unit.
-    pub fn for_setting(setting: &ColumnType, shape: Option<&Shape>) -> Decoded<Self> {
+    pub fn for_setting(setting: &TypeOverride, shape: Option<&Shape>) -> Decoded<Self> {
         let mut builder = Self { base64: setting.base64, ..Self::for_kind(&setting.kind, setting.unit, false) };
         match shape {
             None => {}
@@ -241,7 +249,9 @@ impl Builder {
         let rows = self.valid.len();
         match &mut self.values {
             Values::Struct(fields) => {
-                fields.iter_mut().filter(|(_, field)| field.len() < rows).for_each(|(_, field)| field.push_null())
+                for (_, field) in fields.iter_mut().filter(|(_, field)| field.len() < rows) {
+                    field.push_null();
+                }
             }
             Values::Repeated(offsets, parts) => {
                 let (start, end) = (offsets[rows - 1] as usize, parts[0].len());
@@ -273,7 +283,9 @@ impl Builder {
             Values::Struct(fields) => fields.iter_mut().for_each(|(_, field)| field.truncate(rows)),
             Values::Repeated(offsets, parts) => {
                 offsets.truncate(rows + 1);
-                parts.iter_mut().for_each(|part| part.truncate(offsets[offsets.len() - 1] as usize));
+                for part in parts.iter_mut() {
+                    part.truncate(offsets[offsets.len() - 1] as usize);
+                }
             }
         }
     }
@@ -285,7 +297,7 @@ impl Builder {
                 self.push_null();
                 return Ok(());
             }
-            (Meaning::Plain, _) => self.admits(value).then(|| self.store(value, context)).flatten(),
+            (Meaning::Plain, _) => self.accepts(value).then(|| self.store(value, context)).flatten(),
             (meaning, _) => meaning.apply(value).and_then(|meant| self.store(&meant, context)),
         };
         match stored {
@@ -299,16 +311,16 @@ impl Builder {
 
     /// Whether the value is of the sort that the schema, or the values so far, promised.
     #[inline]
-    fn admits(&self, value: &Scalar<'_>) -> bool {
-        let promised = if self.inferred { &self.kind } else { self.declared.as_ref().unwrap_or(&Kind::Binary) };
+    fn accepts(&self, value: &Scalar<'_>) -> bool {
+        let promised = if self.inferred { &self.kind } else { self.declared.as_ref().unwrap_or(&ColumnType::Binary) };
         match (promised, value) {
-            (Kind::Boolean, Scalar::Bool(_))
-            | (Kind::Int | Kind::Long, Scalar::Int(_))
-            | (Kind::String, Scalar::Text(_))
-            | (Kind::Binary, _) => true,
-            (Kind::Float | Kind::Double, Scalar::Text(text)) => special_double(text).is_some(),
-            (Kind::Float | Kind::Double, value) => !matches!(value, Scalar::Bool(_) | Scalar::Json(_)),
-            (Kind::String, _) => self.inferred,
+            (ColumnType::Boolean, Scalar::Bool(_))
+            | (ColumnType::Int | ColumnType::Long, Scalar::Int(_))
+            | (ColumnType::String, Scalar::Text(_))
+            | (ColumnType::Binary, _) => true,
+            (ColumnType::Float | ColumnType::Double, Scalar::Text(text)) => special_double(text).is_some(),
+            (ColumnType::Float | ColumnType::Double, value) => !matches!(value, Scalar::Bool(_) | Scalar::Json(_)),
+            (ColumnType::String, _) => self.inferred,
             _ => false,
         }
     }
@@ -316,30 +328,30 @@ impl Builder {
     /// Returns how many bytes of text it made.
     #[inline]
     fn store(&mut self, value: &Scalar<'_>, context: &mut Context<'_>) -> Option<usize> {
-        let declared_as = |kind: &Kind| self.declared.as_ref() == Some(kind);
+        let declared_as = |kind: &ColumnType| self.declared.as_ref() == Some(kind);
         match (&mut self.values, &self.kind, value) {
-            (Values::Bytes(offsets, bytes), Kind::String, Scalar::Text(text)) => {
+            (Values::Bytes(offsets, bytes), ColumnType::String, Scalar::Text(text)) => {
                 bytes.extend_from_slice(text.as_bytes());
                 offsets.push(bytes.len() as i32);
                 return Some(text.len());
             }
-            (Values::Bytes(offsets, bytes), Kind::String, _) => {
-                let text = value.as_text(declared_as(&Kind::TIMESTAMPTZ))?;
+            (Values::Bytes(offsets, bytes), ColumnType::String, _) => {
+                let text = value.as_text(declared_as(&ColumnType::TIMESTAMPTZ))?;
                 bytes.extend_from_slice(text.as_bytes());
                 offsets.push(bytes.len() as i32);
                 return Some(text.len());
             }
-            (Values::Bytes(offsets, bytes), Kind::Binary, Scalar::Bytes(value)) => {
+            (Values::Bytes(offsets, bytes), ColumnType::Binary, Scalar::Bytes(value)) => {
                 bytes.extend_from_slice(value);
                 offsets.push(bytes.len() as i32);
             }
-            (Values::I64(values), Kind::Long, _) => values.push(value.as_long()?),
-            (Values::I32(values), Kind::Int, _) => values.push(value.as_long()?.try_into().ok()?),
+            (Values::I64(values), ColumnType::Long, _) => values.push(value.as_long()?),
+            (Values::I32(values), ColumnType::Int, _) => values.push(value.as_long()?.try_into().ok()?),
             (Values::Bool(values), ..) => values.push(value.as_bool()?),
-            (Values::F64(values), ..) if declared_as(&Kind::Float) => values.push(value.as_float(true)?.into()),
-            (Values::F64(values), ..) => values.push(value.as_double(declared_as(&Kind::Double))?),
-            (Values::F32(values), ..) => values.push(value.as_float(declared_as(&Kind::Float))?),
-            (Values::I128(values), Kind::Decimal { precision, scale }, _) => {
+            (Values::F64(values), ..) if declared_as(&ColumnType::Float) => values.push(value.as_float(true)?.into()),
+            (Values::F64(values), ..) => values.push(value.as_double(declared_as(&ColumnType::Double))?),
+            (Values::F32(values), ..) => values.push(value.as_float(declared_as(&ColumnType::Float))?),
+            (Values::I128(values), ColumnType::Decimal { precision, scale }, _) => {
                 let unscaled = if self.declared.is_none() {
                     schemaless_decimal(value, *scale, &mut self.base64)
                 } else {
@@ -347,25 +359,25 @@ impl Builder {
                 };
                 values.push(unscaled.filter(|value| value.unsigned_abs() < 10_u128.pow((*precision).into()))?);
             }
-            (Values::I32(values), Kind::Date, Scalar::Days(days)) => values.push((*days).try_into().ok()?),
-            (Values::I32(values), Kind::Date, Scalar::InstantNanos(nanos)) => {
+            (Values::I32(values), ColumnType::Date, Scalar::Days(days)) => values.push((*days).try_into().ok()?),
+            (Values::I32(values), ColumnType::Date, Scalar::InstantNanos(nanos)) => {
                 values.push(whole(*nanos, NANOS_PER_DAY)?.try_into().ok()?)
             }
-            (Values::I64(values), Kind::Time, Scalar::TimeNanos(nanos @ 0..NANOS_PER_DAY))
-            | (Values::I64(values), Kind::Timestamp { nanos: false, .. }, Scalar::InstantNanos(nanos)) => {
+            (Values::I64(values), ColumnType::Time, Scalar::TimeNanos(nanos @ 0..NANOS_PER_DAY))
+            | (Values::I64(values), ColumnType::Timestamp { nanos: false, .. }, Scalar::InstantNanos(nanos)) => {
                 // Dividing 128 bits is slow, and most values need only 64.
                 let micros = i64::try_from(*nanos)
                     .map_or_else(|_| nanos.div_euclid(1000), |nanos| nanos.div_euclid(1000).into());
                 values.push(micros.try_into().ok()?);
                 context.rounded |= micros * 1000 != *nanos;
             }
-            (Values::I64(values), Kind::Timestamp { .. }, Scalar::InstantNanos(nanos)) => {
+            (Values::I64(values), ColumnType::Timestamp { .. }, Scalar::InstantNanos(nanos)) => {
                 values.push((*nanos).try_into().ok()?)
             }
-            (Values::I64(values), Kind::Timestamp { nanos, .. }, Scalar::Days(days)) => {
+            (Values::I64(values), ColumnType::Timestamp { nanos, .. }, Scalar::Days(days)) => {
                 values.push(whole(i128::from(*days) * NANOS_PER_DAY, if *nanos { 1 } else { 1000 })?)
             }
-            (Values::Fixed(_, bytes), Kind::Uuid, Scalar::Text(text)) => {
+            (Values::Fixed(_, bytes), ColumnType::Uuid, Scalar::Text(text)) => {
                 bytes.extend(uuid::Uuid::parse_str(text).ok()?.as_bytes())
             }
             (Values::Fixed(width, bytes), _, Scalar::Bytes(value)) if value.len() == *width => {
@@ -388,7 +400,7 @@ impl Builder {
             return Err(Fault::Outgrown);
         }
         let remedy = match (&self.kind, &self.declared) {
-            (Kind::Decimal { precision, scale }, None) if self.base64.is_none() => {
+            (ColumnType::Decimal { precision, scale }, None) if self.base64.is_none() => {
                 format!(
                     "; say how it is written, as decimal_base64({precision},{scale}) or decimal_text({precision},{scale}) in `column_types`"
                 )
@@ -420,27 +432,33 @@ impl Builder {
             (Values::Fixed(width, bytes), _) => {
                 Arc::new(FixedSizeBinaryArray::try_new(*width as i32, take(bytes).into(), nulls)?)
             }
-            (Values::Bytes(ends, bytes), Kind::Binary) => {
+            (Values::Bytes(ends, bytes), ColumnType::Binary) => {
                 Arc::new(BinaryArray::try_new(offsets(ends), take(bytes).into(), nulls)?)
             }
             (Values::Bytes(ends, bytes), _) => {
                 Arc::new(StringArray::try_new(offsets(ends), take(bytes).into(), nulls)?)
             }
-            (Values::Struct(fields), Kind::Struct(columns)) => Arc::new(StructArray::try_new(
-                Kind::struct_fields(columns),
+            (Values::Struct(fields), ColumnType::Struct(columns)) => Arc::new(StructArray::try_new(
+                ColumnType::struct_fields(columns),
                 fields.iter_mut().map(|(_, field)| field.finish()).collect::<Result<_, _>>()?,
                 nulls,
             )?),
-            (Values::Repeated(ends, parts), Kind::List(element)) => {
+            (Values::Repeated(ends, parts), ColumnType::List(element)) => {
                 Arc::new(ListArray::try_new(element.element_field(), offsets(ends), parts[0].finish()?, nulls)?)
             }
-            (Values::Repeated(ends, parts), Kind::Map(key, value)) => {
+            (Values::Repeated(ends, parts), ColumnType::Map(key, value)) => {
                 let entries = StructArray::try_new(
-                    Kind::entry_fields(key, value),
+                    ColumnType::entry_fields(key, value),
                     vec![parts[0].finish()?, parts[1].finish()?],
                     None,
                 )?;
-                Arc::new(MapArray::try_new(Kind::entries_field(key, value), offsets(ends), entries, nulls, false)?)
+                Arc::new(MapArray::try_new(
+                    ColumnType::entries_field(key, value),
+                    offsets(ends),
+                    entries,
+                    nulls,
+                    false,
+                )?)
             }
             (_, kind) => {
                 return Err(ArrowError::InvalidArgumentError(format!("a builder does not match its type {kind}")));
@@ -463,9 +481,7 @@ fn schemaless_decimal(value: &Scalar<'_>, scale: u8, base64: &mut Option<bool>) 
             *base64 = Some(is_base64);
             Some(unscaled)
         }
-        Scalar::Json(text) => {
-            super::json::variable_decimal(&mut super::cursor::Cursor::new(text)).ok()?.as_decimal(scale)
-        }
+        Scalar::Json(text) => super::decimal::variable_decimal(&mut Cursor::new(text)).ok()?.as_decimal(scale),
         _ => value.as_decimal(scale),
     }
 }

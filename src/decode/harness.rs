@@ -1,6 +1,8 @@
 //! Drives a decoder over raw messages, for the tests and the fuzz targets.
 
-use super::{Decoder, Fault, Options};
+use super::Decoder;
+use super::fault::Fault;
+use super::options::Options;
 use crate::change::{Records, SchemaText, TopicPartition, render};
 use crate::config::{Config, Document, TableName};
 

@@ -3,10 +3,11 @@
 use super::builder::{Builder, Values};
 use super::context::Context;
 use super::cursor::Cursor;
+use super::decimal::variable_decimal;
 use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::scalar::{Meaning, Scalar};
 use crate::change::number::special_double;
-use crate::change::{Column, Kind};
+use crate::change::{Column, ColumnType};
 use crate::error::excerpt;
 
 pub fn read(cursor: &mut Cursor<'_>, builder: &mut Builder, context: &mut Context<'_>) -> Decoded<()> {
@@ -65,30 +66,21 @@ pub fn find<'a, T>(fields: &'a mut [(String, T)], name: &str, next: &mut usize) 
     Some(&mut fields[found].1)
 }
 
-pub fn variable_decimal<'a>(cursor: &mut Cursor<'a>) -> Decoded<Scalar<'a>> {
-    let (mut scale, mut value) = (None, Scalar::Null);
-    cursor.members(|cursor, name| {
-        match (&*name, cursor.scalar()?) {
-            ("scale", Scalar::Int(number)) => scale = i32::try_from(number).ok(),
-            ("value", text) => value = text,
-            _ => {}
-        }
-        Ok(())
-    })?;
-    let decimal = scale.and_then(|scale| Meaning::Decimal { scale: scale.into() }.apply(&value));
-    decimal.ok_or_else(|| Fault::bad("expected a decimal's scale and value"))
-}
-
 /// Widens an inferred type so that it holds the next value too. `room` counts the fields that may still be added.
-pub fn grow(kind: &mut Kind, cursor: &mut Cursor<'_>, context: &Context<'_>, room: &mut usize) -> Decoded<()> {
+pub fn grow(
+    kind: &mut ColumnType,
+    cursor: &mut Cursor<'_>,
+    context: &Context<'_>,
+    fields_left: &mut usize,
+) -> Decoded<()> {
     let is_placeholder = |text: &str| context.placeholder.is_some_and(|placeholder| placeholder.is_text(text));
     match (cursor.peek(), &*kind) {
-        (b'{', Kind::Unknown) => *kind = Kind::Struct(Vec::new()),
-        (b'[', Kind::Unknown) => *kind = Kind::List(Box::new(Kind::Unknown)),
+        (b'{', ColumnType::Unknown) => *kind = ColumnType::Struct(Vec::new()),
+        (b'[', ColumnType::Unknown) => *kind = ColumnType::List(Box::new(ColumnType::Unknown)),
         _ => {}
     }
     match (cursor.peek(), &mut *kind) {
-        (b'{', Kind::Struct(fields)) => {
+        (b'{', ColumnType::Struct(fields)) => {
             check_member_count(cursor)?;
             cursor.members(|cursor, name| {
                 if is_placeholder(&name) {
@@ -96,28 +88,28 @@ pub fn grow(kind: &mut Kind, cursor: &mut Cursor<'_>, context: &Context<'_>, roo
                 }
                 let at = match fields.iter().position(|field| field.name == name) {
                     Some(at) => at,
-                    None => add_field(fields, &name, room)?,
+                    None => add_field(fields, &name, fields_left)?,
                 };
-                grow(&mut fields[at].kind, cursor, context, room)
+                grow(&mut fields[at].kind, cursor, context, fields_left)
             })?;
             if fields.is_empty() {
                 // Parquet cannot hold a struct without fields.
-                *kind = Kind::String;
+                *kind = ColumnType::String;
             }
         }
-        (b'[', Kind::List(element)) => cursor.items(|cursor| grow(element, cursor, context, room))?,
+        (b'[', ColumnType::List(element)) => cursor.items(|cursor| grow(element, cursor, context, fields_left))?,
         _ => {
             let value = cursor.scalar()?;
             let own = match &value {
-                Scalar::Null => Kind::Unknown,
-                Scalar::Text(text) if is_placeholder(text) => Kind::Unknown,
-                Scalar::Bool(_) => Kind::Boolean,
-                Scalar::Int(_) if *kind != Kind::Double => Kind::Long,
-                Scalar::Text(text) if special_double(text).is_some() => Kind::Double,
+                Scalar::Null => ColumnType::Unknown,
+                Scalar::Text(text) if is_placeholder(text) => ColumnType::Unknown,
+                Scalar::Bool(_) => ColumnType::Boolean,
+                Scalar::Int(_) if *kind != ColumnType::Double => ColumnType::Long,
+                Scalar::Text(text) if special_double(text).is_some() => ColumnType::Double,
                 // A whole number beyond 64 bits is an id or an amount, which a double would print differently.
-                Scalar::Number(text) if !text.contains(['.', 'e', 'E']) => Kind::String,
-                Scalar::Int(_) | Scalar::Number(_) if value.as_double(false).is_some() => Kind::Double,
-                _ => Kind::String,
+                Scalar::Number(text) if !text.contains(['.', 'e', 'E']) => ColumnType::String,
+                Scalar::Int(_) | Scalar::Number(_) if value.as_double(false).is_some() => ColumnType::Double,
+                _ => ColumnType::String,
             };
             *kind = kind.grown(&own, true);
         }
@@ -134,8 +126,8 @@ pub fn check_member_count(object: &Cursor<'_>) -> Decoded<()> {
     })
 }
 
-fn add_field(fields: &mut Vec<Column>, name: &str, room: &mut usize) -> Decoded<usize> {
-    *room = room.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
-    fields.push(Column::inferred(name, Kind::Unknown));
+fn add_field(fields: &mut Vec<Column>, name: &str, fields_left: &mut usize) -> Decoded<usize> {
+    *fields_left = fields_left.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
+    fields.push(Column::inferred(name, ColumnType::Unknown));
     Ok(fields.len() - 1)
 }

@@ -6,6 +6,7 @@ mod avro_schema;
 mod builder;
 mod context;
 mod cursor;
+mod decimal;
 mod exclusion;
 mod fault;
 mod frame;
@@ -14,7 +15,9 @@ mod frame;
 pub mod harness;
 mod json;
 mod key_form;
+mod options;
 mod outline;
+mod placeholder;
 mod plan;
 mod rows;
 mod scalar;
@@ -32,62 +35,23 @@ pub use self::fault::Fault;
 use self::fault::{Decoded, MAX_SPARSE_COLUMNS};
 use self::frame::{Body, Framer, Message, Schema};
 use self::key_form::{KeyForm, key_form};
+use self::options::WHOLE_KEY_COLUMN;
+pub use self::options::{Options, default_mode};
 use self::outline::{Outline, is_control_schema, outline};
 use self::plan::{Layout, Part, Plan};
 use self::rows::Rows;
 use self::shape::Shape;
 use self::sink_layout::Reshaper;
 use self::source_info::SourceInfo;
-use crate::change::{Certainty, ChangeBatch, Column, Event, Op, Origin, Record, SchemaId, SchemaText, TopicPartition};
-use crate::config::{MetadataColumn, Mode, TableSettings};
+use crate::change::{
+    ChangeBatch, Column, Event, Op, Record, RecordFormat, SchemaId, SchemaText, TopicPartition, TypeSource,
+};
+use crate::config::{MetadataColumn, Mode};
 use crate::error::Result;
 
-/// The column of a Kafka key that is a single value.
-const WHOLE_KEY_COLUMN: &str = "_key";
 /// A batch is closed at about this size, which keeps it in the processor's caches and far from Arrow's 2 GiB.
 const BATCH_BYTES: usize = 2 << 20;
 const MANY_BATCHES: usize = 16;
-
-pub struct Options {
-    pub settings: Arc<TableSettings>,
-
-    pub apicurio: bool,
-    /// What the table has settled, if it exists.
-    pub known: HashMap<String, Column>,
-    pub origin: Origin,
-    pub mode: Option<Mode>,
-    pub key: Option<Vec<String>>,
-}
-
-impl Options {
-    fn column_name<'a>(&'a self, field: &'a str) -> &'a str {
-        let name = self.settings.renamed.get(field).map_or(field, String::as_str);
-        if !self.settings.layout.as_ref().is_some_and(|layout| layout.ignore_case) || self.known.contains_key(name) {
-            return name;
-        }
-        self.known.keys().filter(|known| known.eq_ignore_ascii_case(name)).min().map_or(name, String::as_str)
-    }
-
-    fn selects(&self, field: &str, name: &str, only_on_request: bool) -> bool {
-        let listed = |list: &Vec<String>| list.iter().any(|item| item == field || item == name);
-        let included = self.settings.include.as_ref().map_or(!only_on_request, listed);
-        included || self.settings.order_by.as_deref() == Some(name)
-    }
-
-    fn excludes(&self, field: &str, name: &str) -> bool {
-        self.settings.exclude.contains(field) || self.settings.exclude.contains(name)
-    }
-
-    /// For a topic of which no table knows anything yet.
-    pub fn without_table(settings: Arc<TableSettings>, apicurio: bool) -> Self {
-        Self { mode: settings.mode, settings, apicurio, known: HashMap::new(), origin: Origin::Unknown, key: None }
-    }
-}
-
-/// The mode of a table whose settings name none.
-pub fn default_mode(origin: Origin) -> Mode {
-    if origin == Origin::Plain { Mode::Append } else { Mode::Upsert }
-}
 
 /// What tells one plan from another.
 #[derive(Default)]
@@ -150,7 +114,7 @@ impl Decoder {
 
     /// Whether the topic has had a good record.
     pub fn has_decoded(&self) -> bool {
-        self.options.origin != Origin::Unknown && self.current.is_some()
+        self.options.record_format != RecordFormat::Unknown && self.current.is_some()
     }
 
     pub fn memory_size(&self) -> usize {
@@ -189,7 +153,7 @@ impl Decoder {
 
     /// Adds the record's rows, or nothing at all.
     pub fn decode(&mut self, at: &TopicPartition, record: &Record<'_>) -> Decoded<()> {
-        let first = self.options.origin == Origin::Unknown;
+        let first = self.options.record_format == RecordFormat::Unknown;
         self.is_control |= first && at.topic.starts_with("__debezium-heartbeat.");
         if self.is_control {
             return Ok(());
@@ -214,39 +178,39 @@ impl Decoder {
             }
         };
         let Some(outline) = outline else { return Ok(()) };
-        match (self.options.origin, outline.origin) {
-            (Origin::Envelope, Origin::Plain) => {
+        match (self.options.record_format, outline.record_format) {
+            (RecordFormat::Envelope, RecordFormat::Plain) => {
                 return Err(Fault::bad("it is not a Debezium envelope, unlike the topic's earlier records"));
             }
-            (Origin::Plain, Origin::Envelope) => {
+            (RecordFormat::Plain, RecordFormat::Envelope) => {
                 return Err(Fault::bad("it is a Debezium envelope, unlike the topic's earlier records"));
             }
-            (Origin::Envelope, Origin::Flattened) if !flattened_on_purpose(record) => {
+            (RecordFormat::Envelope, RecordFormat::Flattened) if !flattened_on_purpose(record) => {
                 return Err(Fault::bad("it is not a whole Debezium envelope"));
             }
             _ => {}
         }
-        let mode = self.options.mode.unwrap_or(default_mode(outline.origin));
+        let mode = self.options.mode.unwrap_or(default_mode(outline.record_format));
         self.change(at, record, &outline, value.schema.as_ref(), mode)?;
         if first && outline.op != Op::Truncate {
-            (self.options.origin, self.options.mode) = (outline.origin, Some(mode));
+            (self.options.record_format, self.options.mode) = (outline.record_format, Some(mode));
         }
         Ok(())
     }
 
     fn tombstone(&mut self, at: &TopicPartition, record: &Record<'_>) -> Decoded<()> {
-        match (self.options.mode, self.options.origin) {
+        match (self.options.mode, self.options.record_format) {
             // Kafka Connect's sinks pass over them.
             _ if self.reshaper.is_some() => Ok(()),
-            (Some(Mode::Append), Origin::Plain | Origin::Flattened) => self
+            (Some(Mode::Append), RecordFormat::Plain | RecordFormat::Flattened) => self
                 .warn("tombstones were skipped, since the table is appended to; mode = \"upsert\" makes them deletes"),
             // Before the first row there is nothing to delete.
-            (_, Origin::Unknown) if self.options.key.is_none() => Ok(()),
+            (_, RecordFormat::Unknown) if self.options.key.is_none() => Ok(()),
             (Some(Mode::Append), _) => Ok(()),
             _ if record.key.is_none() || self.options.key.as_ref().is_some_and(Vec::is_empty) => Ok(()),
             _ => {
                 let outline = Outline {
-                    origin: Origin::Unknown,
+                    record_format: RecordFormat::Unknown,
                     op: Op::Tombstone,
                     before: None,
                     after: None,
@@ -275,7 +239,8 @@ impl Decoder {
         }
         // A plain record's key can be any bytes, so it is only read where it is needed.
         let reads_key = op != Op::Truncate
-            && (outline.origin != Origin::Plain || (mode == Mode::Upsert && self.options.settings.key.is_none()));
+            && (outline.record_format != RecordFormat::Plain
+                || (mode == Mode::Upsert && self.options.settings.key.is_none()));
         let key = record
             .key
             .filter(|_| reads_key)
@@ -294,7 +259,7 @@ impl Decoder {
                 .key
                 .as_ref()
                 .map_or(key.is_none() && self.options.key.as_ref().is_none_or(Vec::is_empty), Vec::is_empty);
-        if keyless && outline.origin == Origin::Plain {
+        if keyless && outline.record_format == RecordFormat::Plain {
             return Err(Fault::bad("it has no Kafka key to upsert by; name the key's columns in the table's `key`"));
         }
         if keyless && matches!(op, Op::Update | Op::Delete) && outline.before.is_none() {
@@ -323,7 +288,7 @@ impl Decoder {
             is_keyless: keyless,
             needs_key: mode == Mode::Upsert && !keyless && op != Op::Truncate,
             // Without its markers a flattened record passes for a plain one, and can still hold a placeholder.
-            is_debezium: outline.origin != Origin::Plain || mode == Mode::Upsert,
+            is_debezium: outline.record_format != RecordFormat::Plain || mode == Mode::Upsert,
             bytes: record.value.map_or(0, <[u8]>::len) + record.key.map_or(0, <[u8]>::len),
         };
         self.add(&rows, &event)?;
@@ -332,7 +297,7 @@ impl Decoder {
                 || self.current.as_ref().is_some_and(|(_, plan)| plan.key_names.contains(name))
         };
         if with_before
-            && outline.origin == Origin::Envelope
+            && outline.record_format == RecordFormat::Envelope
             && outline.before.is_none()
             && !self.options.settings.key.iter().flatten().all(is_kafkas)
         {
@@ -353,7 +318,7 @@ impl Decoder {
         if mode == Mode::Upsert && settings.key.is_none() {
             exclusion::check_key_fields(&settings.exclude, &plan.key_names)?;
         }
-        if outline.source.is_mongo && outline.origin == Origin::Envelope {
+        if outline.source.is_mongo && outline.record_format == RecordFormat::Envelope {
             exclusion::check_document(&settings.exclude, record.value.unwrap_or_default())?;
         }
         let Some(whole) = key.filter(|_| id.key_form == KeyForm::Whole) else { return Ok(key) };
@@ -381,7 +346,8 @@ impl Decoder {
         let (key_body, new_form) = match (key_form(key, known_form), key.map(Message::body)) {
             // A producer's own key may be any text.
             (Err(_), Some(Body::Json(text)))
-                if outline.origin != Origin::Envelope && self.options.origin != Origin::Envelope =>
+                if outline.record_format != RecordFormat::Envelope
+                    && self.options.record_format != RecordFormat::Envelope =>
             {
                 (Some(Body::Text(text)), (known_form != Some(&KeyForm::Whole)).then_some(KeyForm::Whole))
             }
@@ -389,7 +355,7 @@ impl Decoder {
         };
         let has_no_row = matches!(outline.op, Op::Tombstone | Op::Truncate);
         let fits = |(id, plan): &(PlanId, Plan)| {
-            has_no_row || (same(id.value.as_ref(), schema) && plan.origin == outline.origin)
+            has_no_row || (same(id.value.as_ref(), schema) && plan.record_format == outline.record_format)
         };
         if self.current.as_ref().is_some_and(fits) && (new_form.is_none() || outline.op == Op::Truncate) {
             return Ok(key_body);
@@ -398,7 +364,9 @@ impl Decoder {
         let no_fields = Shape::Struct(Vec::new());
         let row = match schema.map(|schema| &schema.shape) {
             _ if has_no_row => Some(&no_fields),
-            Some(shape) if outline.origin == Origin::Envelope => shape.field("after").or(shape.field("before")),
+            Some(shape) if outline.record_format == RecordFormat::Envelope => {
+                shape.field("after").or(shape.field("before"))
+            }
             shape => shape,
         };
         let named = self
@@ -412,7 +380,7 @@ impl Decoder {
         let table_key_is_id = self.options.key.as_ref().is_some_and(|key| *key == ["_id"])
             || self.current.as_ref().is_some_and(|(_, plan)| plan.key_names == ["_id"]);
         let layout = Layout {
-            origin: if has_no_row { Origin::Unknown } else { outline.origin },
+            record_format: if has_no_row { RecordFormat::Unknown } else { outline.record_format },
             row,
             key: key_schema.map(|schema| &schema.shape),
             key_fields: if let KeyForm::Fields(fields) = &key_form { Some(fields) } else { None },
@@ -421,13 +389,13 @@ impl Decoder {
             is_document: if has_no_row {
                 table_key_is_id && key_form == KeyForm::Fields(vec!["id".into()])
             } else {
-                outline.source.is_mongo && outline.origin == Origin::Envelope
+                outline.source.is_mongo && outline.record_format == RecordFormat::Envelope
             },
         };
         let plan = Plan::new(&layout, &self.options)?;
         plan.add_source_columns(&self.options, &mut self.source_columns);
         // A later schema must see these as it would after a restart.
-        for column in plan.columns.iter().filter(|column| column.certainty == Certainty::Declared) {
+        for column in plan.columns.iter().filter(|column| column.type_source == TypeSource::Declared) {
             self.options.known.entry(column.name.clone()).or_insert_with(|| column.clone());
         }
         self.seal().map_err(Fault::bad)?;
@@ -476,7 +444,7 @@ impl Decoder {
         wider.add_source_columns(&self.options, &mut self.source_columns);
         check_sparseness(&wider, &self.options.known, rows)?;
         rows.add_to(&mut wider, event, &self.options, &self.placeholder)?;
-        let inferred = wider.columns.iter().filter(|column| column.certainty == Certainty::Inferred);
+        let inferred = wider.columns.iter().filter(|column| column.type_source == TypeSource::Inferred);
         let changed: Vec<_> = inferred.filter(|column| self.options.known.get(&column.name) != Some(column)).collect();
         self.options.known.extend(changed.into_iter().map(|column| (column.name.clone(), column.clone())));
         let width = wider.width();

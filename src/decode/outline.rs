@@ -1,15 +1,16 @@
 //! A first pass over a record's value: what kind of record it is, and where its rows are.
 
+use super::avro::Input;
 use super::avro_schema::Wire;
 use super::cursor::Cursor;
 use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::frame::Body;
 use super::scalar::Scalar;
 use super::source_info::SourceInfo;
-use crate::change::{Op, Origin, Record};
+use crate::change::{Op, Record, RecordFormat};
 
 pub struct Outline<'a> {
-    pub origin: Origin,
+    pub record_format: RecordFormat,
     pub op: Op,
     pub before: Option<Body<'a>>,
     /// For a record without an envelope, the record itself.
@@ -96,7 +97,7 @@ impl<'a> Members<'a> {
         cursor.end()
     }
 
-    fn read_avro(&mut self, wire: &'a Wire, mut input: super::avro::Input<'a>) -> Decoded<()> {
+    fn read_avro(&mut self, wire: &'a Wire, mut input: Input<'a>) -> Decoded<()> {
         let Wire::Record(fields) = input.resolve(wire)? else { return Err(Fault::bad("it is not an Avro record")) };
         self.count = fields.len();
         for (name, wire) in fields {
@@ -159,7 +160,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
         && let Some(source) = members.source.take()
     {
         return Ok(Some(Outline {
-            origin: Origin::Envelope,
+            record_format: RecordFormat::Envelope,
             op: parse_op(members.op.as_ref())?,
             before: members.before.flatten(),
             after: members.after.flatten(),
@@ -172,7 +173,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
     let header_op = record.header("__op").map(|op| Scalar::Text(String::from_utf8_lossy(op)));
     if !is_flat && header_op.is_none() && !record.headers().any(|(name, _)| name.starts_with(b"__debezium.")) {
         return Ok(Some(Outline {
-            origin: Origin::Plain,
+            record_format: RecordFormat::Plain,
             op: Op::Create,
             before: None,
             after: Some(body),
@@ -186,5 +187,5 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
         None => Op::Update,
     };
     let (before, after) = if op == Op::Delete { (Some(body), None) } else { (None, Some(body)) };
-    Ok(Some(Outline { origin: Origin::Flattened, op, before, after, source: members.flat_source }))
+    Ok(Some(Outline { record_format: RecordFormat::Flattened, op, before, after, source: members.flat_source }))
 }

@@ -9,11 +9,13 @@ use super::context::Context;
 use super::cursor::Cursor;
 use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::frame::Body;
+use super::json;
+use super::options::{Options, WHOLE_KEY_COLUMN};
 use super::outline::is_added_by_flattening;
 use super::scalar::Scalar;
 use super::shape::Shape;
-use super::{Options, json};
-use crate::change::{Certainty, ChangeBatch, Column, Event, Kind, Origin, Unit};
+use crate::change::time::Unit;
+use crate::change::{ChangeBatch, Column, ColumnType, Event, RecordFormat, TypeSource};
 use crate::config::MetadataColumn;
 use crate::error::{Result, excerpt};
 
@@ -39,7 +41,7 @@ pub enum Part {
 
 #[derive(Clone)]
 pub struct Plan {
-    pub origin: Origin,
+    pub record_format: RecordFormat,
     pub columns: Vec<Column>,
     builders: Vec<Builder>,
     row: Route,
@@ -53,7 +55,7 @@ pub struct Plan {
 
 /// What a plan is built from. Without a shape, the fields are learnt from the values.
 pub struct Layout<'a> {
-    pub origin: Origin,
+    pub record_format: RecordFormat,
     pub row: Option<&'a Shape>,
     pub key: Option<&'a Shape>,
     /// The source's names of the key's fields; none for a key that is a single value.
@@ -66,7 +68,7 @@ pub struct Layout<'a> {
 impl Plan {
     pub fn new(layout: &Layout<'_>, options: &Options) -> Decoded<Self> {
         let mut plan = Self {
-            origin: layout.origin,
+            record_format: layout.record_format,
             columns: Vec::new(),
             builders: Vec::new(),
             row: Route::default(),
@@ -80,7 +82,7 @@ impl Plan {
             |field: &String| if layout.is_document { "_id".to_owned() } else { options.column_name(field).to_owned() };
         plan.key_names =
             layout.key_fields.into_iter().flatten().map(key_column).chain(layout.whole_key.map(String::from)).collect();
-        let text = Shape::plain(Kind::String);
+        let text = Shape::plain(ColumnType::String);
         if layout.is_document {
             plan.column("_id", Some(&text), options)?;
             plan.row.whole = Some(plan.column("document", Some(&text), options)?);
@@ -99,8 +101,8 @@ impl Plan {
             let column = wanted.then(|| plan.column(&name, shape, options)).transpose()?;
             plan.key.fields.push((field.clone(), column));
         }
-        if let Some(name) = layout.whole_key.filter(|name| !options.excludes(name, super::WHOLE_KEY_COLUMN)) {
-            let untyped = (name == super::WHOLE_KEY_COLUMN).then_some(&text);
+        if let Some(name) = layout.whole_key.filter(|name| !options.excludes(name, WHOLE_KEY_COLUMN)) {
+            let untyped = (name == WHOLE_KEY_COLUMN).then_some(&text);
             plan.key.whole = Some(plan.column(name, layout.key.or(untyped), options)?);
         }
         check_width(plan.width()).map(|()| plan)
@@ -113,7 +115,7 @@ impl Plan {
     /// Adds the names of the key's and the row's fields, as the source and as the table spell them.
     pub fn add_source_columns(&self, options: &Options, names: &mut BTreeSet<String>) {
         let fields = self.row.fields.iter().flat_map(|(field, _)| [field.as_str(), options.column_name(field)]);
-        let whole_key = (self.key.fields.is_empty() && !self.key_names.is_empty()).then_some(super::WHOLE_KEY_COLUMN);
+        let whole_key = (self.key.fields.is_empty() && !self.key_names.is_empty()).then_some(WHOLE_KEY_COLUMN);
         for name in fields.chain(self.key_names.iter().map(String::as_str)).chain(whole_key) {
             if !names.contains(name) {
                 names.insert(name.to_owned());
@@ -129,7 +131,7 @@ impl Plan {
 
     fn add_field(&mut self, field: &str, shape: Option<&Shape>, options: &Options) -> Decoded<Option<usize>> {
         let name = options.column_name(field);
-        let is_noise = self.origin == Origin::Flattened && is_added_by_flattening(field);
+        let is_noise = self.record_format == RecordFormat::Flattened && is_added_by_flattening(field);
         let is_key = options.settings.key.as_ref().unwrap_or(&self.key_names).iter().any(|key| key == name);
         let wanted = (is_key || options.selects(field, name, is_noise)) && !options.excludes(field, name);
         let column = wanted.then(|| self.column(name, shape, options)).transpose()?;
@@ -146,26 +148,29 @@ impl Plan {
             return Ok(found);
         }
         let known = options.known.get(name);
-        let (mut builder, certainty) = match (options.settings.column_types.get(name), shape, known) {
+        let (mut builder, type_source) = match (options.settings.column_types.get(name), shape, known) {
             (Some(setting), ..) => {
-                (Builder::for_setting(setting, shape).map_err(|fault| in_column(fault, name))?, Certainty::Configured)
+                (Builder::for_setting(setting, shape).map_err(|fault| in_column(fault, name))?, TypeSource::Configured)
             }
             (None, Some(shape), _) => (
                 Builder::for_shape(shape, known.map(|known| &known.kind), &options.settings.types),
-                Certainty::Declared,
+                TypeSource::Declared,
             ),
             // A sink counts milliseconds, and its structs lack the fields that were null when it made them.
             (None, None, Some(known)) if options.settings.types.like_connect => {
-                let certainty = if known.kind.is_nested() { Certainty::Inferred } else { known.certainty };
-                (Builder::for_kind(&known.kind, Unit::Millis, certainty == Certainty::Inferred), certainty)
+                let type_source = if known.kind.is_nested() { TypeSource::Inferred } else { known.type_source };
+                (Builder::for_kind(&known.kind, Unit::Millis, type_source == TypeSource::Inferred), type_source)
             }
-            (None, None, Some(known)) => {
-                (Builder::for_kind(&known.kind, Unit::Micros, known.certainty == Certainty::Inferred), known.certainty)
-            }
-            (None, None, None) => (Builder::for_kind(&Kind::Unknown, Unit::Micros, true), Certainty::Inferred),
+            (None, None, Some(known)) => (
+                Builder::for_kind(&known.kind, Unit::Micros, known.type_source == TypeSource::Inferred),
+                known.type_source,
+            ),
+            (None, None, None) => (Builder::for_kind(&ColumnType::Unknown, Unit::Micros, true), TypeSource::Inferred),
         };
-        self.events.iter().for_each(|_| builder.push_null());
-        self.columns.push(Column { certainty, ..Column::new(name, builder.kind.clone()) });
+        for _ in self.events.iter() {
+            builder.push_null();
+        }
+        self.columns.push(Column { type_source, ..Column::new(name, builder.kind.clone()) });
         self.builders.push(builder);
         Ok(self.columns.len() - 1)
     }
@@ -265,27 +270,32 @@ impl Plan {
     pub fn roll_back(&mut self, rows: usize) {
         self.events.truncate(rows);
         self.unavailable.clear();
-        self.builders.iter_mut().for_each(|builder| builder.truncate(rows));
+        for builder in self.builders.iter_mut() {
+            builder.truncate(rows);
+        }
     }
 
     /// This plan with columns that also hold these schemaless values. It is outgrown if one of its rows would have to change.
     pub fn grown(self, bodies: &[(Part, Body<'_>)], context: &Context<'_>, options: &Options) -> Decoded<Self> {
         let mut plan = self;
-        let mut room = MAX_COLUMNS.saturating_sub(plan.width());
+        let mut fields_left = MAX_COLUMNS.saturating_sub(plan.width());
         for (part, body) in bodies {
-            let grow = |plan: &mut Self, column: Option<usize>, cursor: &mut Cursor<'_>, room: &mut usize| match column
-                .map(|at| &mut plan.columns[at])
-            {
-                Some(column) if column.certainty == Certainty::Inferred => {
-                    json::grow(&mut column.kind, cursor, context, room)
-                }
-                _ => cursor.pass(),
-            };
+            let grow =
+                |plan: &mut Self, column: Option<usize>, cursor: &mut Cursor<'_>, fields_left: &mut usize| match column
+                    .map(|at| &mut plan.columns[at])
+                {
+                    Some(column) if column.type_source == TypeSource::Inferred => {
+                        json::grow(&mut column.kind, cursor, context, fields_left)
+                    }
+                    _ => cursor.pass(),
+                };
             let whole = if *part == Part::Row { plan.row.whole } else { plan.key.whole };
             match *body {
-                Body::Json(text) if whole.is_some() => grow(&mut plan, whole, &mut Cursor::new(text), &mut room)?,
+                Body::Json(text) if whole.is_some() => {
+                    grow(&mut plan, whole, &mut Cursor::new(text), &mut fields_left)?
+                }
                 Body::Text(text) => {
-                    grow(&mut plan, whole, &mut Cursor::new(&super::key_form::text_as_json(text)), &mut room)?
+                    grow(&mut plan, whole, &mut Cursor::new(&super::key_form::text_as_json(text)), &mut fields_left)?
                 }
                 Body::Json(text) => {
                     json::check_member_count(&Cursor::new(text))?;
@@ -295,11 +305,11 @@ impl Plan {
                         let column = match json::find(&mut route.fields, &name, &mut next) {
                             Some(column) => *column,
                             None => {
-                                room = room.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
+                                fields_left = fields_left.checked_sub(1).ok_or_else(Fault::too_many_columns)?;
                                 plan.add_field(&name, None, options)?
                             }
                         };
-                        grow(&mut plan, column, cursor, &mut room)
+                        grow(&mut plan, column, cursor, &mut fields_left)
                     })?;
                 }
                 Body::Avro(..) => {}
@@ -315,12 +325,11 @@ impl Plan {
         let mut order: Vec<usize> = (0..self.columns.len()).collect();
         if self.row.open {
             let mut rank = vec![usize::MAX; order.len()];
-            self.row
-                .fields
-                .iter()
-                .enumerate()
-                .filter_map(|(at, (_, column))| Some((at, (*column)?)))
-                .for_each(|(at, column)| rank[column] = at);
+            for (at, column) in
+                self.row.fields.iter().enumerate().filter_map(|(at, (_, column))| Some((at, (*column)?)))
+            {
+                rank[column] = at;
+            }
             order.sort_by_key(|column| rank[*column]);
         }
         self.events.shrink_to_fit();
@@ -329,7 +338,7 @@ impl Plan {
             columns: order.iter().map(|column| self.columns[*column].clone()).collect(),
             events: std::mem::take(&mut self.events),
             key: self.key_names.clone(),
-            origin: self.origin,
+            record_format: self.record_format,
         })
     }
 }
@@ -338,7 +347,7 @@ impl Builder {
     /// A key that is bare text fits a column of numbers if it spells one.
     fn push_text(&mut self, text: &str, context: &mut Context<'_>) -> Decoded<()> {
         match text.parse() {
-            Ok(number) if !matches!(self.kind, Kind::String) => self.push(&Scalar::Int(number), context),
+            Ok(number) if !matches!(self.kind, ColumnType::String) => self.push(&Scalar::Int(number), context),
             _ => self.push(&Scalar::Text(text.into()), context),
         }
     }

@@ -1,11 +1,11 @@
 //! The rows of one record, added to a batch whole or not at all.
 
-use super::Options;
 use super::context::{Context, Placeholder};
 use super::fault::{Decoded, Fault};
 use super::frame::Body;
+use super::options::Options;
 use super::plan::{Part, Plan};
-use crate::change::{Event, Op, Origin};
+use crate::change::{Event, Op, RecordFormat};
 
 /// What one record adds to a batch.
 pub struct Rows<'a> {
@@ -57,7 +57,7 @@ impl Rows<'_> {
             && let Some(name) = plan.first_null(own_key.unwrap_or(&plan.key_names))
         {
             // The delete before it has done its work already.
-            if event.op == Op::Tombstone && options.origin == Origin::Envelope {
+            if event.op == Op::Tombstone && options.record_format == RecordFormat::Envelope {
                 return Ok(false);
             }
             return Err(Fault::bad(format_args!("column {name:?} is part of the key, and it is missing or null")));

@@ -5,10 +5,9 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use crate::change::Unit;
 use crate::change::number::{Digits, exact_double, format_double, long_as_double, signed_from_bytes, special_double};
 use crate::change::time::{
-    FIRST_DAY, LAST_DAY, NANOS_PER_DAY, format_date, format_time, format_timestamp, parse_time_nanos,
+    FIRST_DAY, LAST_DAY, NANOS_PER_DAY, Unit, format_date, format_time, format_timestamp, parse_time_nanos,
     parse_timestamp_nanos,
 };
 

@@ -4,13 +4,14 @@ use serde_json::Value;
 
 use super::fault::{Decoded, Fault, deeper};
 use super::scalar::Meaning;
-use crate::change::{Kind, Unit};
+use crate::change::ColumnType;
+use crate::change::time::Unit;
 use crate::config::TypeSettings;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shape {
     /// With the type that it has by default.
-    Scalar(Meaning, Kind),
+    Scalar(Meaning, ColumnType),
     Struct(Vec<(String, Shape)>),
     List(Box<Shape>),
     Map(Box<Shape>, Box<Shape>),
@@ -22,11 +23,11 @@ pub enum Shape {
 }
 
 impl Shape {
-    pub const fn plain(kind: Kind) -> Self {
+    pub const fn plain(kind: ColumnType) -> Self {
         Self::Scalar(Meaning::Plain, kind)
     }
 
-    pub const BYTES: Self = Self::Scalar(Meaning::Bytes, Kind::Binary);
+    pub const BYTES: Self = Self::Scalar(Meaning::Bytes, ColumnType::Binary);
 
     pub fn fields(&self) -> &[(String, Self)] {
         if let Self::Struct(fields) = self { fields } else { &[] }
@@ -41,29 +42,29 @@ impl Shape {
             Some((u8::try_from(precision).ok()?, u8::try_from(scale).ok()?))
                 .filter(|&(p, s)| (1..=38).contains(&p) && s <= p)
         };
-        let kind =
-            fits(precision.unwrap_or(38)).map_or(Kind::String, |(precision, scale)| Kind::Decimal { precision, scale });
+        let kind = fits(precision.unwrap_or(38))
+            .map_or(ColumnType::String, |(precision, scale)| ColumnType::Decimal { precision, scale });
         Self::Scalar(Meaning::Decimal { scale }, kind)
     }
 
     /// A Connect or Debezium logical type, by its name. Those not listed keep their wire type.
     pub fn logical(name: &str, parameters: &Value) -> Option<Self> {
         let number = |key: &str| parameters[key].as_str().map_or(parameters[key].as_i64(), |text| text.parse().ok());
-        let time = |unit| Self::Scalar(Meaning::Time(unit), Kind::String);
-        let timestamp = |unit| Self::Scalar(Meaning::Timestamp(unit), Kind::TIMESTAMP);
+        let time = |unit| Self::Scalar(Meaning::Time(unit), ColumnType::String);
+        let timestamp = |unit| Self::Scalar(Meaning::Timestamp(unit), ColumnType::TIMESTAMP);
         let prefixes = ["io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data."];
         Some(match prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))? {
             "Decimal" => Self::decimal(number("connect.decimal.precision"), number("scale")?),
-            "VariableScaleDecimal" => Self::Scalar(Meaning::VariableDecimal, Kind::String),
-            "Date" | "IsoDate" => Self::Scalar(Meaning::Date, Kind::Date),
+            "VariableScaleDecimal" => Self::Scalar(Meaning::VariableDecimal, ColumnType::String),
+            "Date" | "IsoDate" => Self::Scalar(Meaning::Date, ColumnType::Date),
             "Time" => time(Unit::Millis),
             "MicroTime" | "IsoTime" => time(Unit::Micros),
             "NanoTime" => time(Unit::Nanos),
             "Timestamp" => timestamp(Unit::Millis),
             "MicroTimestamp" | "IsoTimestamp" => timestamp(Unit::Micros),
             "NanoTimestamp" => timestamp(Unit::Nanos),
-            "ZonedTimestamp" => Self::Scalar(Meaning::Timestamp(Unit::Micros), Kind::TIMESTAMPTZ),
-            "Uuid" => Self::Scalar(Meaning::Uuid, Kind::String),
+            "ZonedTimestamp" => Self::Scalar(Meaning::Timestamp(Unit::Micros), ColumnType::TIMESTAMPTZ),
+            "Uuid" => Self::Scalar(Meaning::Uuid, ColumnType::String),
             _ => return None,
         })
     }
@@ -75,11 +76,11 @@ impl Shape {
             _ if name.starts_with("io.debezium.") => wire,
             Self::Scalar(Meaning::Decimal { scale }, _) => Self::decimal(None, *scale),
             Self::Scalar(Meaning::Date, _) => self.clone(),
-            Self::Scalar(meaning @ Meaning::Time(Unit::Millis), _) => Self::Scalar(*meaning, Kind::Time),
+            Self::Scalar(meaning @ Meaning::Time(Unit::Millis), _) => Self::Scalar(*meaning, ColumnType::Time),
             Self::Scalar(meaning @ Meaning::Timestamp(Unit::Millis), kind)
-                if is_connects || *kind == Kind::TIMESTAMPTZ =>
+                if is_connects || *kind == ColumnType::TIMESTAMPTZ =>
             {
-                Self::Scalar(*meaning, Kind::TIMESTAMPTZ)
+                Self::Scalar(*meaning, ColumnType::TIMESTAMPTZ)
             }
             _ => wire,
         };
@@ -99,12 +100,12 @@ impl Shape {
     fn from_wire_type(schema: &Value, depth: usize) -> Decoded<Self> {
         let inner = |schema: &Value| Self::from_connect(schema, deeper(depth)?);
         Ok(match schema["type"].as_str().unwrap_or_default() {
-            "boolean" => Self::plain(Kind::Boolean),
-            "int8" | "int16" | "int32" => Self::plain(Kind::Int),
-            "int64" => Self::plain(Kind::Long),
-            "float" | "float32" => Self::plain(Kind::Float),
-            "double" | "float64" => Self::plain(Kind::Double),
-            "string" => Self::plain(Kind::String),
+            "boolean" => Self::plain(ColumnType::Boolean),
+            "int8" | "int16" | "int32" => Self::plain(ColumnType::Int),
+            "int64" => Self::plain(ColumnType::Long),
+            "float" | "float32" => Self::plain(ColumnType::Float),
+            "double" | "float64" => Self::plain(ColumnType::Double),
+            "string" => Self::plain(ColumnType::String),
             "bytes" => Self::BYTES,
             "array" => Self::List(Box::new(inner(&schema["items"])?)),
             "map" => Self::Map(Box::new(inner(&schema["keys"])?), Box::new(inner(&schema["values"])?)),
@@ -132,24 +133,33 @@ impl Shape {
 
 /// The type for a scalar column. A column that the table has already keeps its form of the same values,
 /// so that `types.*` settings apply to new columns only.
-pub fn kind_for(meaning: Meaning, default: &Kind, existing: Option<&Kind>, types: &TypeSettings) -> Kind {
+pub fn kind_for(
+    meaning: Meaning,
+    default: &ColumnType,
+    existing: Option<&ColumnType>,
+    types: &TypeSettings,
+) -> ColumnType {
     match (meaning, default, existing) {
-        (Meaning::Time(_), _, Some(kind @ (Kind::Time | Kind::String)))
-        | (Meaning::Uuid, _, Some(kind @ (Kind::Uuid | Kind::String)))
-        | (Meaning::Plain, Kind::String, Some(kind @ Kind::Uuid))
-        | (Meaning::Bytes, _, Some(kind @ Kind::Fixed(_)))
-        | (Meaning::Decimal { .. } | Meaning::VariableDecimal, Kind::String, Some(kind @ Kind::Decimal { .. }))
-        | (Meaning::Decimal { .. }, _, Some(kind @ Kind::String)) => kind.clone(),
+        (Meaning::Time(_), _, Some(kind @ (ColumnType::Time | ColumnType::String)))
+        | (Meaning::Uuid, _, Some(kind @ (ColumnType::Uuid | ColumnType::String)))
+        | (Meaning::Plain, ColumnType::String, Some(kind @ ColumnType::Uuid))
+        | (Meaning::Bytes, _, Some(kind @ ColumnType::Fixed(_)))
+        | (
+            Meaning::Decimal { .. } | Meaning::VariableDecimal,
+            ColumnType::String,
+            Some(kind @ ColumnType::Decimal { .. }),
+        )
+        | (Meaning::Decimal { .. }, _, Some(kind @ ColumnType::String)) => kind.clone(),
         // Spark makes every timestamp column a zoned one.
-        (Meaning::Timestamp(_), Kind::Timestamp { zoned, .. }, Some(kind @ Kind::Timestamp { zoned: kept, .. }))
-            if kept >= zoned =>
-        {
-            kind.clone()
-        }
-        (Meaning::Time(_), ..) if types.time => Kind::Time,
-        (Meaning::Uuid, ..) if types.uuid => Kind::Uuid,
-        (Meaning::Timestamp(unit), Kind::Timestamp { zoned, .. }, _) => {
-            Kind::Timestamp { zoned: *zoned, nanos: types.nanoseconds && unit == Unit::Nanos }
+        (
+            Meaning::Timestamp(_),
+            ColumnType::Timestamp { zoned, .. },
+            Some(kind @ ColumnType::Timestamp { zoned: kept, .. }),
+        ) if kept >= zoned => kind.clone(),
+        (Meaning::Time(_), ..) if types.time => ColumnType::Time,
+        (Meaning::Uuid, ..) if types.uuid => ColumnType::Uuid,
+        (Meaning::Timestamp(unit), ColumnType::Timestamp { zoned, .. }, _) => {
+            ColumnType::Timestamp { zoned: *zoned, nanos: types.nanoseconds && unit == Unit::Nanos }
         }
         _ => default.clone(),
     }

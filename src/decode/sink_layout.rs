@@ -9,7 +9,8 @@ use super::cursor::Cursor;
 use super::fault::Decoded;
 use super::frame::{Body, Message};
 use super::outline::Outline;
-use crate::change::{ChangeBatch, Column, Kind, Op, Origin, Record, Unit, cast};
+use crate::change::time::Unit;
+use crate::change::{ChangeBatch, Column, ColumnType, Op, Record, RecordFormat, cast};
 use crate::config::{Fact, Mode, OnDelete, RowSource, SinkLayout, TableSettings};
 use crate::error::Result;
 
@@ -70,13 +71,13 @@ impl Reshaper {
             noted.value(&self.paths, path).text().is_some_and(|op| op.trim_start().starts_with(['d', 'D']))
         });
         self.latest = Some(Arc::new(noted));
-        if self.layout.rows == RowSource::Record || outline.origin != Origin::Envelope {
+        if self.layout.rows == RowSource::Record || outline.record_format != RecordFormat::Envelope {
             let (op, before, after) = if marks_delete && self.upserts {
                 (Op::Delete, Some(value.body()), None)
             } else {
                 (Op::Create, None, Some(value.body()))
             };
-            return Ok(Some(Outline { origin: Origin::Plain, op, before, after, ..outline }));
+            return Ok(Some(Outline { record_format: RecordFormat::Plain, op, before, after, ..outline }));
         }
         Ok(match (outline.op, self.layout.on_delete) {
             (Op::Truncate, OnDelete::Apply) if self.upserts => Some(outline),
@@ -92,7 +93,7 @@ impl Reshaper {
     pub fn finish(&mut self, batch: &mut ChangeBatch, key_only: &[String]) -> Result<()> {
         self.catch_up(batch.events.len());
         let rows = std::mem::take(&mut self.rows);
-        if batch.origin == Origin::Unknown {
+        if batch.record_format == RecordFormat::Unknown {
             return Ok(());
         }
         let added = added::columns(&self.layout, &self.paths, &rows, batch)?;
@@ -113,14 +114,14 @@ impl Reshaper {
 }
 
 /// A sink makes no column or field for what has only been null.
-fn typed_part(kind: &Kind) -> Option<Kind> {
+fn typed_part(kind: &ColumnType) -> Option<ColumnType> {
     match kind {
-        Kind::Unknown => None,
-        Kind::List(element) => Some(Kind::List(Box::new(typed_part(element)?))),
-        Kind::Struct(fields) => {
+        ColumnType::Unknown => None,
+        ColumnType::List(element) => Some(ColumnType::List(Box::new(typed_part(element)?))),
+        ColumnType::Struct(fields) => {
             let typed = |field: &Column| Some(Column { kind: typed_part(&field.kind)?, ..field.clone() });
             let fields: Vec<Column> = fields.iter().filter_map(typed).collect();
-            (!fields.is_empty()).then_some(Kind::Struct(fields))
+            (!fields.is_empty()).then_some(ColumnType::Struct(fields))
         }
         other => Some(other.clone()),
     }

@@ -8,8 +8,8 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
-use super::Fault;
 use super::cursor::Cursor;
+use super::fault::Fault;
 use super::harness::Harness;
 
 fn text(rng: &mut StdRng) -> String {

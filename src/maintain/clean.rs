@@ -5,7 +5,8 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 
 use super::expire::{self, RefChange};
-use super::{Effort, Work, orphans, retention};
+use super::work::{Effort, Work};
+use super::{orphans, retention};
 use crate::config::MaintenanceSettings;
 use crate::error::Result;
 use crate::table::{Table, profile};
@@ -34,22 +35,22 @@ fn allows(table: &Table, setting: Option<bool>) -> bool {
 pub async fn clean(
     table: &mut Table,
     settings: &MaintenanceSettings,
-    commit_turn: &Mutex<()>,
+    commit_lock: &Mutex<()>,
     effort: Effort,
     seeks_orphans: bool,
     work: &mut Work,
 ) -> Result<()> {
     let dry_run = effort == Effort::DryRun;
     work.changed_tags +=
-        expire::change_refs(table, RefChange::DailyTags(settings.daily_tags), commit_turn, dry_run).await?;
+        expire::change_refs(table, RefChange::DailyTags(settings.daily_tags), commit_lock, dry_run).await?;
     if allows(table, settings.expire) {
-        work.removed_refs += expire::change_refs(table, RefChange::RemoveOutlived, commit_turn, dry_run).await?;
+        work.removed_refs += expire::change_refs(table, RefChange::RemoveOutlived, commit_lock, dry_run).await?;
         let due = expire::due(table, settings).len();
         if dry_run {
             work.expired_snapshots += due;
         } else if due > if effort.is_bounded() { table.metadata().snapshots().len() / 20 } else { 0 } {
             table.check_owner().await?;
-            expire::expire(table, &|table| expire::due(table, settings), commit_turn, work).await?;
+            expire::expire(table, &|table| expire::due(table, settings), commit_lock, work).await?;
         }
     }
     if seeks_orphans && allows(table, settings.orphans) {

@@ -25,7 +25,9 @@ fn fractions(array: &ArrayRef) -> Result<Vec<u32>> {
     for equal in sorted(array.len(), |a, b| values.row(a).cmp(&values.row(b)))
         .chunk_by(|a, b| values.row(*a as usize) == values.row(*b as usize))
     {
-        equal.iter().for_each(|row| fractions[*row as usize] = ((rank << 32) / array.len() as u64) as u32);
+        for row in equal.iter() {
+            fractions[*row as usize] = ((rank << 32) / array.len() as u64) as u32;
+        }
         rank += equal.len() as u64;
     }
     Ok(fractions)

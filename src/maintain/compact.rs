@@ -8,14 +8,15 @@ use async_trait::async_trait;
 use roaring::RoaringBitmap;
 
 use super::cluster::row_order;
-use crate::change::Key;
+use super::plan::{FileFacts, Thresholds};
+use crate::change::{Column, Key};
 use crate::config::{DeleteFormat, TableSettings};
 use crate::error::Result;
 use crate::materialize::deletes::{needless, remove_rows};
 use crate::table::delete_files::{write_positions, write_vectors};
 use crate::table::rewrite::{RowCopier, join};
 use crate::table::{
-    Change, Edit, Entry, LiveFile, LiveRows, NewFile, Scope, Slot, Table, TableWriter, Writer, Written,
+    Change, Edit, Entry, LiveFile, LiveRows, NewFile, PartitionKey, Slot, Table, TableWriter, Writer, Written,
 };
 
 /// New files that wait for their commit.
@@ -35,18 +36,18 @@ pub struct Compaction {
 }
 
 /// Which files' deletes must be read. A file of position deletes can span its partition, whose other files then need theirs again.
-fn is_involved(entry: &Entry, inputs: &HashSet<&str>, scopes: &HashSet<&Scope>, format: DeleteFormat) -> bool {
+fn is_involved(entry: &Entry, inputs: &HashSet<&str>, scopes: &HashSet<&PartitionKey>, format: DeleteFormat) -> bool {
     inputs.contains(entry.path())
-        || (matches!(format, DeleteFormat::Position | DeleteFormat::Vector) && scopes.contains(&entry.scope))
+        || (matches!(format, DeleteFormat::Position | DeleteFormat::Vector) && scopes.contains(&entry.partition_key))
 }
 
 /// Whether a partition's rows change their order on the way, so that each one's origin must be remembered.
-fn regroups(table: &Table, settings: &TableSettings, scope: &Scope) -> bool {
+fn regroups(table: &Table, settings: &TableSettings, partition_key: &PartitionKey) -> bool {
     let metadata = table.metadata();
     !settings.sort_by.is_empty()
         || !settings.zorder_by.is_empty()
         || !metadata.default_sort_order().is_unsorted()
-        || scope.spec_id != metadata.default_partition_spec_id()
+        || partition_key.spec_id != metadata.default_partition_spec_id()
 }
 
 impl Compaction {
@@ -58,17 +59,17 @@ impl Compaction {
         groups: &[Vec<Arc<Entry>>],
         budget_bytes: usize,
     ) -> Result<Self> {
-        let (paths, scopes) = groups.iter().flatten().map(|entry| (entry.path(), &entry.scope)).unzip();
+        let (paths, scopes) = groups.iter().flatten().map(|entry| (entry.path(), &entry.partition_key)).unzip();
         let mut live = LiveRows::default();
         live.advance_some(table, &table.contents().await?, &|entry| is_involved(entry, &paths, &scopes, format))
             .await?;
         let columns = table.columns()?;
         let has_own_order = !settings.sort_by.is_empty() || !settings.zorder_by.is_empty();
         let mut writer =
-            TableWriter::new(table, table.schema().clone(), table.has_lineage())?.keeping_order(has_own_order);
+            TableWriter::new(table, table.schema().clone(), table.is_version_3())?.keeping_order(has_own_order);
         let (mut inputs, mut places) = (BTreeMap::new(), BTreeMap::new());
         for group in groups {
-            let regroups = regroups(table, settings, &group[0].scope);
+            let regroups = regroups(table, settings, &group[0].partition_key);
             let (mut run, mut place) = (Run::default(), (writer.closed_files(), 0));
             for slot in group.iter().filter_map(|entry| live.slot_of(entry.path())) {
                 let file = &live.files[&slot];
@@ -116,7 +117,7 @@ impl Compaction {
     /// The commit on top of the table's head. None where others have changed the files in a way that cannot be carried over.
     async fn edit(&mut self, table: &Table) -> Result<Option<Edit>> {
         let contents = table.contents().await?;
-        let (paths, scopes) = self.inputs.values().map(|file| (file.entry.path(), &file.entry.scope)).unzip();
+        let (paths, scopes) = self.inputs.values().map(|file| (file.entry.path(), &file.entry.partition_key)).unzip();
         self.live.advance_some(table, &contents, &|entry| is_involved(entry, &paths, &scopes, self.format)).await?;
         let is_rolled_back = table.head().is_none_or(|head| head.sequence_number() < self.sequence);
         if is_rolled_back
@@ -152,7 +153,7 @@ impl Compaction {
         let keeps_spec = self
             .outputs
             .iter()
-            .all(|output| self.inputs.values().all(|input| input.entry.scope.spec_id == output.new.spec_id));
+            .all(|output| self.inputs.values().all(|input| input.entry.partition_key.spec_id == output.new.spec_id));
         keeps_spec
             && self.live.deletes.iter().all(|delete| {
                 delete.file_sequence <= self.sequence
@@ -188,7 +189,7 @@ impl Compaction {
             .map(|(output, positions)| (output.new.as_entry(), positions))
             .collect();
         let deletes: Vec<_> = carried.iter().map(|(entry, positions)| (entry, positions)).collect();
-        if table.has_lineage() {
+        if table.is_version_3() {
             return write_vectors(table, &deletes).await;
         }
         let mut files = Vec::new();
@@ -220,12 +221,7 @@ struct Run {
 }
 
 impl Run {
-    async fn write(
-        self,
-        writer: &mut TableWriter,
-        settings: &TableSettings,
-        columns: &[crate::change::Column],
-    ) -> Result<()> {
+    async fn write(self, writer: &mut TableWriter, settings: &TableSettings, columns: &[Column]) -> Result<()> {
         if self.batches.is_empty() {
             return Ok(());
         }
@@ -245,14 +241,16 @@ pub fn choose(
     settings: &TableSettings,
     outline: &LiveRows,
     dead: &HashMap<Slot, u64>,
-    thresholds: super::plan::Thresholds,
+    thresholds: Thresholds,
     budget_bytes: usize,
 ) -> Vec<Vec<Arc<Entry>>> {
     const MAX_GROUPS: usize = 256;
-    let (mut room, mut groups, mut seen) = ((budget_bytes / size_of::<Key>()) as u64, Vec::new(), HashSet::new());
-    for scope in outline.files.values().map(|file| &file.entry.scope).filter(|scope| seen.insert(*scope)) {
-        let slots = outline.in_scope(scope);
-        let facts = |slot: &Slot| super::plan::FileFacts {
+    let (mut rows_left, mut groups, mut seen) = ((budget_bytes / size_of::<Key>()) as u64, Vec::new(), HashSet::new());
+    for partition_key in
+        outline.files.values().map(|file| &file.entry.partition_key).filter(|partition_key| seen.insert(*partition_key))
+    {
+        let slots = outline.in_scope(partition_key);
+        let facts = |slot: &Slot| FileFacts {
             rows: outline.files[slot].entry.rows(),
             dead: dead.get(slot).copied().unwrap_or(0),
             bytes: outline.files[slot].entry.bytes(),
@@ -262,14 +260,14 @@ pub fn choose(
             &facts,
             thresholds,
             table.target_file_bytes(),
-            if regroups(table, settings, scope) { room } else { u32::MAX.into() },
+            if regroups(table, settings, partition_key) { rows_left } else { u32::MAX.into() },
         );
-        room = room.saturating_sub(chosen.iter().map(|at| facts[*at].live_rows()).sum());
+        rows_left = rows_left.saturating_sub(chosen.iter().map(|at| facts[*at].live_rows()).sum());
         let mut group: Vec<Arc<Entry>> = chosen.into_iter().map(|at| outline.files[&slots[at]].entry.clone()).collect();
         // Oldest first, which keeps rows that came together next to each other.
         group.sort_by_key(|entry| entry.sequence);
         groups.extend((!group.is_empty()).then_some(group));
-        if room == 0 || groups.len() == MAX_GROUPS {
+        if rows_left == 0 || groups.len() == MAX_GROUPS {
             break;
         }
     }

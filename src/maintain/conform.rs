@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Maintainer, Work};
+use super::Maintainer;
+use super::work::Work;
 use crate::config::DeleteFormat;
 use crate::error::Result;
 use crate::materialize::effective_format;
 use crate::table::profile::Profile;
-use crate::table::{Entry, Scope};
+use crate::table::{Entry, PartitionKey};
 
 /// A commit takes this many files, and this many times the target size, so that the materializer never waits long.
 const MAX_FILES: usize = 256;
@@ -19,9 +20,9 @@ fn batches(files: &[Arc<Entry>], max_bytes: u64) -> Vec<Vec<Vec<Arc<Entry>>>> {
     let (mut batches, mut rest) = (Vec::new(), files);
     while !rest.is_empty() {
         let (mut groups, mut count, mut bytes) = (Vec::<Vec<Arc<Entry>>>::new(), 0_usize, 0_u64);
-        let mut places = HashMap::<&Scope, usize>::new();
+        let mut places = HashMap::<&PartitionKey, usize>::new();
         while let Some(entry) = rest.get(count).filter(|_| count < MAX_FILES && bytes < max_bytes) {
-            let place = *places.entry(&entry.scope).or_insert(groups.len());
+            let place = *places.entry(&entry.partition_key).or_insert(groups.len());
             groups.resize_with(groups.len().max(place + 1), Vec::new);
             groups[place].push(entry.clone());
             (count, bytes) = (count + 1, bytes + entry.bytes());
@@ -35,7 +36,7 @@ fn batches(files: &[Arc<Entry>], max_bytes: u64) -> Vec<Vec<Vec<Arc<Entry>>>> {
 impl Maintainer {
     /// Files that have left the table meanwhile are passed over.
     pub async fn conform(&mut self, files: &[Arc<Entry>], budget_bytes: usize) -> Result<()> {
-        tracing::info!("table {}: rewriting {} files from before a change of columns", self.table.name, files.len());
+        tracing::info!(table = %self.table.name, "table {}: rewriting {} files from before a change of columns", self.table.name, files.len());
         let format = match Profile::of(self.table.metadata())? {
             Some(profile) => effective_format(&self.table, &profile)?,
             None => DeleteFormat::Rewrite,

@@ -6,14 +6,14 @@ use iceberg::spec::{ManifestFile, SnapshotRef, SnapshotReference, SnapshotRetent
 use iceberg::{TableRequirement, TableUpdate};
 use tokio::sync::Mutex;
 
-use super::{Work, retention};
-use crate::clock;
+use super::retention;
+use super::work::Work;
 use crate::config::MaintenanceSettings;
 use crate::error::{ErrorKind, Result};
-use crate::publish;
+use crate::storage::canonical_uri;
 use crate::table::state::ancestry;
-use crate::table::storage::canonical_uri;
 use crate::table::{Change, Table};
+use crate::{clock, publish};
 
 fn ref_is(name: &str, snapshot_id: Option<i64>) -> TableRequirement {
     TableRequirement::RefSnapshotIdMatch { r#ref: name.to_owned(), snapshot_id }
@@ -49,7 +49,7 @@ pub enum RefChange {
 pub async fn change_refs(
     table: &mut Table,
     change: RefChange,
-    commit_turn: &Mutex<()>,
+    commit_lock: &Mutex<()>,
     dry_run: bool,
 ) -> Result<usize> {
     let plan = |table: &Table| match change {
@@ -58,7 +58,7 @@ pub async fn change_refs(
     };
     let count = plan(table).1.len();
     if count > 0 && !dry_run {
-        let _turn = commit_turn.lock().await;
+        let _guard = commit_lock.lock().await;
         table.refresh().await?;
         let stage = |table: &Table| {
             let (requirements, updates) = plan(table);
@@ -77,11 +77,11 @@ pub fn due(table: &Table, settings: &MaintenanceSettings) -> BTreeSet<i64> {
 pub async fn expire(
     table: &mut Table,
     due: &(dyn Fn(&Table) -> BTreeSet<i64> + Sync),
-    commit_turn: &Mutex<()>,
+    commit_lock: &Mutex<()>,
     work: &mut Work,
 ) -> Result<()> {
     let released = publish::before_expiry(table, due(table)).await?;
-    let turn = commit_turn.lock().await;
+    let lock = commit_lock.lock().await;
     table.refresh().await?;
     let (mut expired, mut statistics): (Vec<SnapshotRef>, Vec<String>) = Default::default();
     let stage = |table: &Table| {
@@ -92,7 +92,7 @@ pub async fn expire(
         Ok((!ids.is_empty()).then(|| removal(table, &ids, &mut statistics)))
     };
     table.commit_metadata(stage).await?;
-    drop(turn);
+    drop(lock);
     if expired.is_empty() {
         return Ok(());
     }

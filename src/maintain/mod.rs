@@ -12,6 +12,7 @@ pub mod purge;
 mod retention;
 mod tidy;
 mod trim;
+mod work;
 
 use std::sync::Arc;
 
@@ -22,63 +23,22 @@ use self::clean::{clean, internal_retention};
 use self::compact::Compaction;
 use self::plan::Thresholds;
 pub use self::retention::DAILY_TAG;
-use crate::clock;
+pub use self::work::{Effort, Work};
 use crate::config::{DeleteFormat, Mode};
+use crate::coordinator::setup;
 use crate::error::Result;
 use crate::materialize::{effective_format, identity};
 use crate::table::profile::{self, Profile};
-use crate::table::{Contents, Edit, LiveRows, Table};
-use crate::{changelog, coordinator, stored_state};
+use crate::table::{Contents, Edit, Entry, LiveRows, Table};
+use crate::{changelog, clock, stored_state};
 
 const OWNER_PAUSE_MS: i64 = 50_000;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Effort {
-    /// Beside a running sink: a bounded amount, and small chores only once they have added up.
-    Background,
-    /// Beside a sink that works off a backlog, where rows that are copied now may well be deleted in a moment.
-    Busy,
-    Thorough,
-    DryRun,
-}
-
-impl Effort {
-    fn is_bounded(self) -> bool {
-        matches!(self, Self::Background | Self::Busy)
-    }
-
-    fn thresholds(self) -> Thresholds {
-        if self == Self::Busy { Thresholds::BUSY } else { Thresholds::USUAL }
-    }
-}
-
-/// What was done, or in a dry run what would be.
-#[derive(Default, PartialEq)]
-pub struct Work {
-    pub compacted_files: usize,
-    pub removed_delete_files: usize,
-    pub changed_tags: usize,
-    pub removed_refs: usize,
-    pub expired_snapshots: usize,
-    pub deleted_files: usize,
-    pub trimmed_files: usize,
-    pub orphans: Vec<String>,
-}
-
-impl Work {
-    /// Counts a commit that replaced files.
-    fn count(&mut self, edit: &Edit) {
-        let deletes = edit.removed.iter().filter(|entry| entry.delete_format().is_some()).count();
-        self.compacted_files += edit.removed.len() - deletes;
-        self.removed_delete_files += deletes;
-    }
-}
 
 pub struct Maintainer {
     pub table: Table,
     changelog: Option<Table>,
     /// Shared with the materializer of this process, if there is one.
-    commit_turn: Arc<Mutex<()>>,
+    commit_lock: Arc<Mutex<()>>,
     /// The snapshot at which there was nothing left to compact.
     settled: Option<(Option<i64>, Effort)>,
     orphans_ms: Option<i64>,
@@ -87,12 +47,14 @@ pub struct Maintainer {
 }
 
 impl Maintainer {
-    pub fn new(table: Table, commit_turn: Arc<Mutex<()>>) -> Self {
-        Self { table, changelog: None, commit_turn, settled: None, orphans_ms: None, owner: None }
+    pub fn new(table: Table, commit_lock: Arc<Mutex<()>>) -> Self {
+        Self { table, changelog: None, commit_lock, settled: None, orphans_ms: None, owner: None }
     }
 
-    pub fn rest(&mut self, allowed_bytes: usize) {
-        self.changelog.iter_mut().chain([&mut self.table]).for_each(|table| table.rest(allowed_bytes));
+    pub fn release_history(&mut self, allowed_bytes: usize) {
+        for table in self.changelog.iter_mut().chain([&mut self.table]) {
+            table.release_history(allowed_bytes);
+        }
     }
 
     pub async fn run(&mut self, effort: Effort, budget_bytes: usize) -> Result<Work> {
@@ -108,7 +70,7 @@ impl Maintainer {
         let now = clock::now_ms();
         let seeks_orphans = !effort.is_bounded()
             || self.orphans_ms.is_none_or(|last| now - last >= clock::millis(settings.orphan_grace / 3));
-        clean(&mut self.table, &settings, &self.commit_turn, effort, seeks_orphans, &mut work).await?;
+        clean(&mut self.table, &settings, &self.commit_lock, effort, seeks_orphans, &mut work).await?;
         let changelog = match self.changelog.take() {
             Some(mut changelog) => changelog.refresh().await.map(|()| Some(changelog))?,
             None if profile.is_some_and(|profile| profile.mode == Mode::Upsert) => changelog::load(&self.table).await?,
@@ -177,41 +139,41 @@ impl Maintainer {
     ) -> Result<()> {
         let format = match profile {
             Some(profile) => effective_format(&self.table, profile)?,
-            None => coordinator::setup::existing_format(&self.table).await?,
+            None => setup::existing_format(&self.table).await?,
         };
         let head = |table: &Table| table.head().map(|head| head.snapshot_id());
-        let mut holds_turn = format == DeleteFormat::Rewrite;
+        let mut holds_lock = format == DeleteFormat::Rewrite;
         for _ in 0..if effort.is_bounded() { 4 } else { 1000 } {
             if self.settled == Some((head(&self.table), effort)) {
                 break;
             }
             let mut live = LiveRows::outline(&self.table.contents().await?);
-            let mut survey = tidy::survey(&self.table, &live, effort.thresholds());
-            if survey.equality_is_due {
+            let mut stats = tidy::stats(&self.table, &live, effort.thresholds());
+            if stats.equality_is_due {
                 live = LiveRows::load(&self.table, &self.table.contents().await?).await?;
-                survey.dead = live.files.iter().map(|(slot, file)| (*slot, file.deleted.len())).collect();
+                stats.dead = live.files.iter().map(|(slot, file)| (*slot, file.deleted.len())).collect();
             }
             let groups = compact::choose(
                 &self.table,
                 self.table.settings(),
                 &live,
-                &survey.dead,
+                &stats.dead,
                 effort.thresholds(),
                 budget_bytes,
             );
             if effort == Effort::DryRun {
                 work.compacted_files += groups.iter().map(Vec::len).sum::<usize>();
-                work.removed_delete_files += if survey.equality_is_due || !survey.scattered.is_empty() {
+                work.removed_delete_files += if stats.equality_is_due || !stats.scattered.is_empty() {
                     live.deletes.len()
                 } else {
-                    survey.dangling.len()
+                    stats.dangling.len()
                 };
                 break;
             }
             if !groups.is_empty() {
                 // One that others spoil is done again while this process's materializer waits, so that it cannot starve.
-                holds_turn |= !self.rewrite(&groups, format, holds_turn, budget_bytes, work).await?;
-            } else if survey.equality_is_due {
+                holds_lock |= !self.rewrite(&groups, format, holds_lock, budget_bytes, work).await?;
+            } else if stats.equality_is_due {
                 let key = identity(
                     &self.table.columns()?,
                     profile.map_or(&[], |profile| &profile.key),
@@ -224,7 +186,7 @@ impl Maintainer {
                 )
                 .await?;
                 self.commit_unless_changed(edit, &live, work).await?;
-            } else if !survey.scattered.is_empty() || !survey.dangling.is_empty() {
+            } else if !stats.scattered.is_empty() || !stats.dangling.is_empty() {
                 self.fold_positions(format, effort.thresholds(), work).await?;
             } else {
                 self.settled = Some((head(&self.table), effort));
@@ -236,22 +198,22 @@ impl Maintainer {
     /// Returns whether it committed.
     async fn rewrite(
         &mut self,
-        groups: &[Vec<Arc<crate::table::Entry>>],
+        groups: &[Vec<Arc<Entry>>],
         format: DeleteFormat,
-        holds_turn: bool,
+        holds_lock: bool,
         budget_bytes: usize,
         work: &mut Work,
     ) -> Result<bool> {
-        let turn = self.commit_turn.clone();
-        let early = if holds_turn { Some(turn.lock().await) } else { None };
-        if holds_turn {
+        let lock = self.commit_lock.clone();
+        let early = if holds_lock { Some(lock.lock().await) } else { None };
+        if holds_lock {
             self.table.refresh().await?;
         }
         let mut compaction =
             Compaction::prepare(&self.table, self.table.settings(), format, groups, budget_bytes).await?;
-        let _turn = match early {
+        let _guard = match early {
             Some(held) => held,
-            None => turn.lock().await,
+            None => lock.lock().await,
         };
         self.table.refresh().await?;
         let landed = self.table.commit(&mut compaction).await?;
@@ -260,20 +222,20 @@ impl Maintainer {
 
     /// Deletes are small and change with every commit, so they are folded while this process's materializer waits.
     async fn fold_positions(&mut self, format: DeleteFormat, thresholds: Thresholds, work: &mut Work) -> Result<()> {
-        let turn = self.commit_turn.clone();
-        let _turn = turn.lock().await;
+        let lock = self.commit_lock.clone();
+        let _guard = lock.lock().await;
         self.table.refresh().await?;
         let contents = self.table.contents().await?;
         let mut live = LiveRows::outline(&contents);
-        let survey = tidy::survey(&self.table, &live, thresholds);
+        let stats = tidy::stats(&self.table, &live, thresholds);
         let paths: std::collections::BTreeSet<String> =
-            survey.scattered.iter().map(|slot| live.files[slot].entry.path().to_owned()).collect();
+            stats.scattered.iter().map(|slot| live.files[slot].entry.path().to_owned()).collect();
         live = LiveRows::default();
         live.advance_some(&self.table, &contents, &|entry| paths.contains(entry.path())).await?;
         let slots: Vec<_> = paths.iter().filter_map(|path| live.slot_of(path)).collect();
         let mut edit = tidy::fold_positions(&self.table, &live, slots.into_iter(), format).await?;
         if paths.is_empty() {
-            edit.removed = survey.dangling;
+            edit.removed = stats.dangling;
         }
         edit.state = self.table.state()?;
         if !edit.removed.is_empty()
@@ -286,8 +248,8 @@ impl Maintainer {
 
     /// Commits on top of whatever came since `then`, provided that it only added data files and equality deletes.
     async fn commit_unless_changed(&mut self, edit: Edit, then: &LiveRows, work: &mut Work) -> Result<()> {
-        let (turn, schema_id) = (self.commit_turn.clone(), self.table.schema().schema_id());
-        let _turn = turn.lock().await;
+        let (lock, schema_id) = (self.commit_lock.clone(), self.table.schema().schema_id());
+        let _guard = lock.lock().await;
         let rewrites_rows = edit.removed.iter().any(|entry| entry.delete_format().is_none());
         let stage = |table: &Table, now: &Contents| {
             let fits = now.has_all(then.files.values().map(|file| &file.entry).chain(&then.deletes))

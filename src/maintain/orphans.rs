@@ -10,11 +10,11 @@ use std::time::Duration;
 use iceberg::spec::SnapshotRef;
 use regex::Regex;
 
+use crate::catalog::metadata_file::{self, version_of};
 use crate::clock;
 use crate::error::{ErrorKind, Result};
-use crate::table::catalog::metadata_file::{self, version_of};
+use crate::storage::{Listed, canonical_uri, is_under};
 use crate::table::hudi_names::BaseFile;
-use crate::table::storage::{Listed, canonical_uri, is_under};
 use crate::table::{Table, profile, state};
 
 /// By canonical URI.
@@ -80,7 +80,7 @@ async fn read_versions(table: &Table, listed: &Files, history: &[String]) -> Res
             let parent = previous.map(|log| canonical_uri(&log.metadata_file));
             versions.insert(uri.clone(), Version { parent, is_own_commit });
         } else if metadata.snapshots().len() > 0 && is_under(&table.data_directory(), metadata.location()) {
-            tracing::warn!("table {}: no orphans are removed, since another table has its files there too", table.name);
+            tracing::warn!(table = %table.name, "table {}: no orphans are removed, since another table has its files there too", table.name);
             return Ok(None);
         }
     }

@@ -49,12 +49,12 @@ pub fn compaction(files: &[FileFacts], thresholds: Thresholds, target_bytes: u64
     if let Some(rank) = by_size.iter().position(|at| thresholds.is_mostly_dead(files[*at].rows, files[*at].dead)) {
         // Smaller files come along, as long as they at most double the work.
         let own_rows = files[by_size[rank]].live_rows();
-        let mut room = own_rows.min(max_rows.saturating_sub(own_rows));
+        let mut rows_left = own_rows.min(max_rows.saturating_sub(own_rows));
         let riders = by_size[..rank]
             .iter()
             .copied()
             .filter(is_small)
-            .take_while(|at| room.checked_sub(files[*at].live_rows()).map(|left| room = left).is_some());
+            .take_while(|at| rows_left.checked_sub(files[*at].live_rows()).map(|left| rows_left = left).is_some());
         return riders.chain([by_size[rank]]).collect();
     }
     by_size.retain(is_small);

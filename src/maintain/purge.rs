@@ -1,7 +1,8 @@
 //! Removes the stored values of excluded columns, from every file and snapshot. Each step can be repeated after a kill.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
@@ -10,7 +11,8 @@ use parquet::file::metadata::ParquetMetaDataReader;
 use tokio::sync::Mutex;
 
 use super::retention::DAILY_TAG;
-use super::{Work, expire, orphans};
+use super::work::Work;
+use super::{expire, orphans};
 use crate::coordinator::exclusion::stored_in;
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry::Retries;
@@ -146,7 +148,7 @@ pub async fn blank_dead_letters(table: &mut Table, topics: &BTreeSet<String>, wo
     let contents = table.contents().await?;
     let (live, mut writer) = (
         LiveRows::load(table, &contents).await?,
-        TableWriter::new(table, table.schema().clone(), table.has_lineage())?,
+        TableWriter::new(table, table.schema().clone(), table.is_version_3())?,
     );
     rewrite::copy_into(&mut writer, table, &live.files.values().collect::<Vec<_>>(), &blank).await?;
     let (added, removed) = (writer.into_files().await?, contents.files().cloned().collect());

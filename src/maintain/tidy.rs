@@ -15,7 +15,7 @@ use crate::table::{Edit, Entry, FileReader, LiveRows, NewFile, Selection, Slot, 
 
 /// What the manifests tell about a table's deletes, without reading any.
 #[derive(Default)]
-pub struct Survey {
+pub struct DeleteStats {
     /// As far as files that name one data file say.
     pub dead: HashMap<Slot, u64>,
     pub dangling: Vec<Arc<Entry>>,
@@ -24,21 +24,21 @@ pub struct Survey {
     pub equality_is_due: bool,
 }
 
-pub fn survey(table: &Table, outline: &LiveRows, thresholds: Thresholds) -> Survey {
-    let (mut survey, mut spare, mut position_rows, mut equality) = (Survey::default(), Vec::new(), 0, Vec::new());
+pub fn stats(table: &Table, outline: &LiveRows, thresholds: Thresholds) -> DeleteStats {
+    let (mut stats, mut spare, mut position_rows, mut equality) = (DeleteStats::default(), Vec::new(), 0, Vec::new());
     let mut deletes: Vec<_> = outline.deletes.iter().collect();
     deletes.sort_by_key(|delete| delete.sequence);
     for delete in deletes {
         match (outline.targets(table, delete).as_slice(), delete.delete_format()) {
-            ([], _) => survey.dangling.push(delete.clone()),
+            ([], _) => stats.dangling.push(delete.clone()),
             (_, Some(DeleteFormat::Equality)) => equality.push(delete),
             (targets, _) => {
                 position_rows += delete.rows();
                 let only = targets.first().filter(|_| delete.target().is_some());
-                if only.is_none_or(|slot| survey.dead.contains_key(slot)) {
+                if only.is_none_or(|slot| stats.dead.contains_key(slot)) {
                     spare.push((targets.to_vec(), delete.rows()));
                 }
-                only.inspect(|slot| *survey.dead.entry(**slot).or_default() += delete.rows());
+                only.inspect(|slot| *stats.dead.entry(**slot).or_default() += delete.rows());
             }
         }
     }
@@ -47,15 +47,15 @@ pub fn survey(table: &Table, outline: &LiveRows, thresholds: Thresholds) -> Surv
     if folding_is_due(spare.len(), spare_rows, position_rows)
         || (!spare.is_empty() && thresholds.is_mostly_dead(rows, spare_rows))
     {
-        survey.scattered = spare.into_iter().flat_map(|(targets, _)| targets).collect();
+        stats.scattered = spare.into_iter().flat_map(|(targets, _)| targets).collect();
     }
     // A folded file states a sequence number below its own.
     let fresh: Vec<_> = equality.iter().filter(|delete| delete.sequence == delete.file_sequence).collect();
     let (fresh_rows, all_rows) =
         (fresh.iter().map(|delete| delete.rows()).sum(), equality.iter().map(|delete| delete.rows()).sum());
-    survey.equality_is_due = !fresh.is_empty()
+    stats.equality_is_due = !fresh.is_empty()
         && (folding_is_due(fresh.len(), fresh_rows, all_rows) || thresholds.is_mostly_dead(rows, all_rows));
-    survey
+    stats
 }
 
 /// One file of position deletes, or one vector, for each of `slots`.
@@ -84,13 +84,15 @@ pub async fn fold_equality(table: &Table, live: &LiveRows, key: &[Column]) -> Re
     if !live.deletes.iter().all(is_ours) {
         edit.added = crate::table::rewrite::copy(table, &hit).await?;
         // Equality deletes that land meanwhile must still reach these rows.
-        edit.added.iter_mut().for_each(|new| new.sequence = table.head().map(|head| head.sequence_number()));
+        for new in edit.added.iter_mut() {
+            new.sequence = table.head().map(|head| head.sequence_number());
+        }
         edit.removed.extend(hit.iter().map(|file| file.entry.clone()));
         return Ok(edit);
     }
     for file in hit {
         let keys = FileReader::open(table, &file.entry, key, Selection::Only(&file.deleted)).await?.collect().await?;
-        let new = write_keys(table, key, &keys, file.entry.scope.spec_id, file.entry.file.partition()).await?;
+        let new = write_keys(table, key, &keys, file.entry.partition_key.spec_id, file.entry.file.partition()).await?;
         edit.added.push(NewFile { sequence: Some(file.entry.sequence + 1), ..new });
     }
     Ok(edit)

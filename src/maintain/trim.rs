@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::change::{Column, Event, Offsets, Op, Origin, hash_keys};
+use crate::change::{Column, Event, Offsets, Op, RecordFormat, hash_keys};
 use crate::changelog::{self, Projection};
 use crate::error::Result;
 use crate::materialize::identity;
@@ -34,7 +34,7 @@ pub async fn trim(main: &Table, changelog: &mut Table, files: Vec<Arc<Entry>>, b
     let (projection, mut start, mut latest_ms) = (Projection::new(changelog, &key)?, Offsets::default(), None);
     let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
     // An envelope's tombstone has no place in the source's order, and its delete has done its work.
-    let is_envelope = profile.as_ref().is_some_and(|profile| profile.records == Origin::Envelope);
+    let is_envelope = profile.as_ref().is_some_and(|profile| profile.records == RecordFormat::Envelope);
     let counts =
         |event: &Event| !key.is_empty() && event.op != Op::Truncate && !(is_envelope && event.op == Op::Tombstone);
     for file in &files {

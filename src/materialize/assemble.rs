@@ -8,10 +8,10 @@ use futures::future::BoxFuture;
 use hashbrown::{HashMap, HashSet};
 use roaring::RoaringBitmap;
 
-use super::entries::Location;
 use super::fold::{self, Prior, Rules, Source, Version};
 use super::history::{Found, History};
 use super::index::{Identity, KeyIndex};
+use super::location::Location;
 use super::order;
 use crate::change::{Column, Event, Key, Op, Position};
 use crate::changelog::{Place, Projection, Window};
@@ -69,7 +69,9 @@ impl Stored<'_> {
     ) -> Result<(Vec<Vec<ArrayRef>>, HashMap<Key, Place>)> {
         let found = self.locate(table, identity, keys).await?;
         let mut by_file: BTreeMap<Slot, RoaringBitmap> = BTreeMap::new();
-        found.iter().for_each(|(_, location)| _ = by_file.entry(location.slot).or_default().insert(location.position));
+        for (_, location) in found.iter() {
+            by_file.entry(location.slot).or_default().insert(location.position);
+        }
         let (mut batches, mut batch_of) = (Vec::new(), HashMap::new());
         for (slot, positions) in &by_file {
             let Some(file) = self.live().and_then(|live| live.files.get(slot)) else { continue };
@@ -125,7 +127,7 @@ impl<'a> Assembler<'a> {
             .iter()
             .copied()
             .filter(is_departed)
-            .map(|version| self.window.events[version.event].stamp().ts_ms)
+            .map(|version| self.window.events[version.event].source_order().ts_ms)
             .min();
         let positions = sources()
             .filter_map(|(_, source)| if let Source::Departed(position) = source { Some(position) } else { None })
@@ -260,23 +262,23 @@ fn rows_at_deletion(
     deletes: &[Event],
 ) -> Result<Vec<(Position, Version)>> {
     let keys = window.per_event(0, |arrays| Ok(history.identity.hash_row(arrays)))?;
-    let mut admission = order::admit(
+    let mut selected = order::select(
         &window.events,
         (0..keys.len()).collect(),
         Some(&keys),
         &before.fold.get(history.topic).cloned().unwrap_or_default(),
     );
-    admission.replayed_deletes.sort_unstable();
+    selected.replayed_deletes.sort_unstable();
     let by_name = columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
     let rules = Rules {
         columns: &by_name,
-        cleared: !admission.barriers.is_empty(),
+        cleared: !selected.barriers.is_empty(),
         kept_by_deletes: None,
         ranks: None,
-        replayed_deletes: &admission.replayed_deletes,
+        replayed_deletes: &selected.replayed_deletes,
         notes_departures: true,
     };
-    let folded = fold::fold(&window.events, &keys, &admission.events, rules);
+    let folded = fold::fold(&window.events, &keys, &selected.events, rules);
     let version = |row: &Prior| Version {
         event: 0,
         fills: (0..columns.len()).map(|column| (column, row.sources(column))).collect(),

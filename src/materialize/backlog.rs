@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 
 use super::cut::{self, Queue, Segment};
 use crate::change::{Column, Event, Offset, Offsets, TopicPartition};
-use crate::changelog::{HandOver, Projection, Window};
+use crate::changelog::{FileCache, Projection, Window};
 use crate::error::Result;
 use crate::table::state::State;
 use crate::table::{Entry, Selection, Table};
@@ -20,8 +20,8 @@ type FileSegments = BTreeMap<TopicPartition, Vec<Segment>>;
 /// Remembers the segments of each pending file, so that a file is surveyed once.
 #[derive(Default)]
 pub struct Backlog {
-    surveyed: HashMap<String, FileSegments>,
-    hand_over: Arc<HandOver>,
+    segments_by_file: HashMap<String, FileSegments>,
+    file_cache: Arc<FileCache>,
 }
 
 /// An offset for each partition of any number of topics, with the events between the table's last cut and those.
@@ -43,15 +43,15 @@ pub struct Limits<'a> {
 }
 
 impl Backlog {
-    pub fn new(hand_over: Arc<HandOver>) -> Self {
-        Self { surveyed: HashMap::new(), hand_over }
+    pub fn new(file_cache: Arc<FileCache>) -> Self {
+        Self { segments_by_file: HashMap::new(), file_cache }
     }
 
     pub fn release(&self, applied: i64) {
-        self.hand_over.release(applied);
+        self.file_cache.release(applied);
     }
 
-    async fn survey(&self, changelog: &Table, file: &Entry, segment_bytes: usize) -> Result<FileSegments> {
+    async fn read_segments(&self, changelog: &Table, file: &Entry, segment_bytes: usize) -> Result<FileSegments> {
         let (mut segments, mut positions) = (FileSegments::new(), 0..);
         let mut note = |events: &[Event], row_bytes: usize| {
             for run in events.chunk_by(|a, b| a.at == b.at) {
@@ -61,9 +61,11 @@ impl Backlog {
                 }
             }
         };
-        if let Some(fresh) = self.hand_over.get(file.path()) {
-            let row_bytes = fresh.row_bytes();
-            fresh.batches.iter().for_each(|(events, _)| note(events, row_bytes));
+        if let Some(cached) = self.file_cache.get(file.path()) {
+            let row_bytes = cached.row_bytes();
+            for (events, _) in cached.batches.iter() {
+                note(events, row_bytes);
+            }
             return Ok(segments);
         }
         let projection = Projection::new(changelog, &[])?;
@@ -83,8 +85,8 @@ impl Backlog {
         let mut window = Window::default();
         window.reserve(files.iter().map(|(_, positions)| positions.len() as usize).sum());
         for selected @ (file, positions) in files.iter().filter(|(_, positions)| !positions.is_empty()) {
-            match self.hand_over.get(file.path()) {
-                Some(fresh) => window.load_fresh(projection, &fresh, positions)?,
+            match self.file_cache.get(file.path()) {
+                Some(cached) => window.load_cached(projection, &cached, positions)?,
                 None => window.load(changelog, projection, std::slice::from_ref(selected)).await?,
             }
         }
@@ -103,15 +105,15 @@ impl Backlog {
         let applied = main.applied_sequence(changelog.metadata());
         let mut files: Vec<&Arc<Entry>> = contents.data().filter(|file| file.sequence > applied).collect();
         files.sort_by_key(|file| file.sequence);
-        let mut known = std::mem::take(&mut self.surveyed);
+        let mut known = std::mem::take(&mut self.segments_by_file);
         // A cut takes a segment of every partition, however many there are.
         let segment_bytes = limits.budget_bytes / 2 / ends.iter().count().max(1);
         for file in &files {
             let segments = match known.remove(file.path()) {
                 Some(segments) => segments,
-                None => self.survey(changelog, file, segment_bytes).await?,
+                None => self.read_segments(changelog, file, segment_bytes).await?,
             };
-            self.surveyed.insert(file.path().to_owned(), segments);
+            self.segments_by_file.insert(file.path().to_owned(), segments);
         }
         let topics: BTreeSet<_> =
             ends.iter().filter(|(at, end)| main.offsets.get(at) < Some(*end)).map(|(at, _)| at.topic).collect();
@@ -141,7 +143,7 @@ impl Backlog {
         cut: &'a Offsets,
     ) -> impl Iterator<Item = (usize, &'a TopicPartition, &'a Segment)> {
         let partitions = files.iter().enumerate().flat_map(|(file, entry)| {
-            self.surveyed[entry.path()].iter().map(move |(at, segments)| (file, at, segments))
+            self.segments_by_file[entry.path()].iter().map(move |(at, segments)| (file, at, segments))
         });
         partitions.flat_map(|(file, at, segments)| {
             let first = segments.partition_point(|segment| cut.passed(at, segment.last));

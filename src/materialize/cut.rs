@@ -20,7 +20,7 @@ pub struct Segment {
 
 /// A tombstone has only Kafka's time, which can be far ahead of the source's.
 pub fn time_ms(event: &Event) -> i64 {
-    if event.op == Op::Tombstone { i64::MIN } else { event.stamp().ts_ms }
+    if event.op == Op::Tombstone { i64::MIN } else { event.source_order().ts_ms }
 }
 
 /// Adds the event at `position` of a file to its partition's segments there.
@@ -85,7 +85,9 @@ pub fn choose<'a, T>(queues: &mut BTreeMap<i32, Queue<'a, T>>, budget_bytes: usi
         Some(bytes)
     };
     // A first segment may be half applied, and then its first time says nothing.
-    queues.values_mut().for_each(|queue| _ = take(queue));
+    for queue in queues.values_mut() {
+        take(queue);
+    }
     let order = |queue: &&mut Queue<'a, T>| (queue.frontier(), queue.segments.is_empty());
     while let Some(earliest) = queues.values_mut().filter(|queue| queue.frontier().is_some()).min_by_key(order) {
         if take(earliest).is_none_or(|bytes| bytes >= budget_bytes) {

@@ -9,7 +9,7 @@ use roaring::RoaringBitmap;
 use crate::config::DeleteFormat;
 use crate::error::Result;
 use crate::table::delete_files::{Positions, write_positions, write_vectors};
-use crate::table::{Edit, Entry, LiveFile, LiveRows, Scope, Slot, Table, rewrite};
+use crate::table::{Edit, Entry, LiveFile, LiveRows, PartitionKey, Slot, Table, rewrite};
 
 /// With more touched files than this, a file of position deletes for each would be mostly overhead.
 const MAX_FILE_SCOPED: usize = 16;
@@ -46,10 +46,9 @@ pub async fn remove_rows(
         .filter(|slots| slots.iter().any(|slot| dropped.contains_key(slot)))
         .flatten()
         .collect();
-    entangled
-        .iter()
-        .filter(|slot| !dropped.contains_key(slot))
-        .for_each(|slot| _ = kept.entry(*slot).or_insert_with(|| live.files[slot].clone()));
+    for slot in entangled.iter().filter(|slot| !dropped.contains_key(slot)) {
+        kept.entry(*slot).or_insert_with(|| live.files[slot].clone());
+    }
 
     // Writing all of a file's deletes again must not dwarf the change itself.
     let new: u64 = kept.keys().filter_map(|slot| touched.get(slot)).map(RoaringBitmap::len).sum();
@@ -79,9 +78,9 @@ pub async fn remove_rows(
 }
 
 fn by_partition(positions: Vec<Positions<'_>>) -> Vec<Vec<Positions<'_>>> {
-    let (mut places, mut groups): (HashMap<&Scope, usize>, Vec<Vec<Positions<'_>>>) = Default::default();
+    let (mut places, mut groups): (HashMap<&PartitionKey, usize>, Vec<Vec<Positions<'_>>>) = Default::default();
     for one in positions {
-        let place = *places.entry(&one.0.scope).or_insert(groups.len());
+        let place = *places.entry(&one.0.partition_key).or_insert(groups.len());
         groups.resize_with(groups.len().max(place + 1), Vec::new);
         groups[place].push(one);
     }

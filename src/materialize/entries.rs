@@ -3,15 +3,16 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
+use super::location::Location;
 use super::spill::Run;
 use crate::change::Key;
 use crate::error::{Error, Result};
-use crate::table::Slot;
 
 /// An entry and its control byte, at the hash table's highest load.
 const BYTES_PER_KEY: usize = 29;
@@ -19,12 +20,6 @@ const BYTES_PER_KEY: usize = 29;
 const BYTES_PER_COPY: usize = 96;
 /// Shards grow one at a time, so growing needs little room beside them, and each is sorted alone for a spill.
 const SHARD_BITS: u32 = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Location {
-    pub slot: Slot,
-    pub position: u32,
-}
 
 /// The memory that all of a process's indexes share, and where they go beyond it.
 pub struct IndexBudget {
@@ -94,7 +89,9 @@ impl Entries {
         let each = (keys + keys / 32) >> SHARD_BITS;
         let slots = (each + each / 7).next_power_of_two() << SHARD_BITS;
         if self.charged == 0 && self.budget.allows(0, slots / 8 * 7 * BYTES_PER_KEY) {
-            (0..self.shards.len()).for_each(|shard| self.grow(shard, each));
+            for shard in 0..self.shards.len() {
+                self.grow(shard, each);
+            }
         }
     }
 
@@ -106,7 +103,9 @@ impl Entries {
     /// A shard at a time, since jumping all over a large index misses every cache.
     pub fn insert_all(&mut self, rows: &[(Key, Location)], is_live: impl Fn(Location) -> bool) -> Result<()> {
         let mut next = [0; 1 << SHARD_BITS];
-        rows.iter().for_each(|(key, _)| next[shard_of(key)] += 1);
+        for (key, _) in rows.iter() {
+            next[shard_of(key)] += 1;
+        }
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         let mut by_shard = rows.to_vec();
         for row in rows {
@@ -121,14 +120,14 @@ impl Entries {
     fn insert(&mut self, key: Key, location: Location, is_live: impl Fn(Location) -> bool) -> Result<()> {
         let shard = shard_of(&key);
         if self.shards[shard].len() == self.shards[shard].capacity() {
-            self.make_room(self.shards[shard].capacity().max(4) * BYTES_PER_KEY, &is_live)?;
+            self.spill_for(self.shards[shard].capacity().max(4) * BYTES_PER_KEY, &is_live)?;
             self.grow(shard, 1);
         }
         match self.shards[shard].entry(key) {
             Entry::Occupied(taken) if is_live(*taken.get()) => {
                 self.copies.entry(key).or_default().push(location);
                 self.charge(BYTES_PER_COPY);
-                self.make_room(0, &is_live)?;
+                self.spill_for(0, &is_live)?;
             }
             entry => drop(entry.insert(location)),
         }
@@ -143,7 +142,7 @@ impl Entries {
     }
 
     #[cold]
-    fn make_room(&mut self, bytes: usize, is_live: &dyn Fn(Location) -> bool) -> Result<()> {
+    fn spill_for(&mut self, bytes: usize, is_live: &dyn Fn(Location) -> bool) -> Result<()> {
         if self.charged == 0 || self.budget.allows(self.charged, bytes) {
             return Ok(());
         }
@@ -209,6 +208,7 @@ impl Drop for Entries {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::table::Slot;
 
     #[test]
     fn an_index_spills_nowhere_but_to_the_state_directory() {

@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::change::{Event, Key, Op, Position, Stamp};
+use crate::change::{Event, Key, Op, Position, SourceOrder};
 
 /// Where a value that an event lacks may be found.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,9 +111,9 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             Entry::Occupied(place) if rules.ranks.is_none() => Some(&events[folded.changes[*place.get()].event]),
             _ => None,
         };
-        if last
-            .is_some_and(|last| last.at.partition != event.at.partition && event.stamp().is_older_than(&last.stamp()))
-        {
+        if last.is_some_and(|last| {
+            last.at.partition != event.at.partition && event.source_order().is_older_than(&last.source_order())
+        }) {
             continue;
         }
         let keeps_key = event.op == Op::Before && keys.get(at + 1) == Some(&key);
@@ -121,7 +121,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             || rules
                 .ranks
                 .as_mut()
-                .is_some_and(|ranks| !ranks.admits(key, at, event.op.writes_row() || rules.kept_by_deletes.is_some()))
+                .is_some_and(|ranks| !ranks.wins(key, at, event.op.writes_row() || rules.kept_by_deletes.is_some()))
         {
             continue;
         }
@@ -167,7 +167,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
 
 impl Ranks {
     /// Whether the event's version wins, which it does on a tie. A delete without a value always does.
-    fn admits(&mut self, key: Key, event: usize, leaves_row: bool) -> bool {
+    fn wins(&mut self, key: Key, event: usize, leaves_row: bool) -> bool {
         let rank = self.events[event].take();
         if rank.as_ref().zip(self.stored.get(&key)).is_some_and(|(own, current)| own < current) {
             return false;
@@ -195,19 +195,21 @@ pub fn fold_bag(
     events: &[Event],
     rows: &[Key],
     order: &[usize],
-    early: &mut Vec<(Key, Stamp)>,
-    applied: Option<Stamp>,
+    early: &mut Vec<(Key, SourceOrder)>,
+    applied: Option<SourceOrder>,
 ) -> Bag {
     let mut copies: HashMap<Key, Vec<usize>> = HashMap::new();
     let (inserts, deletes): (Vec<usize>, Vec<usize>) = order.iter().partition(|at| events[**at].op.writes_row());
-    inserts.iter().for_each(|at| copies.entry(rows[*at]).or_default().push(*at));
+    for at in inserts.iter() {
+        copies.entry(rows[*at]).or_default().push(*at);
+    }
     let mut cancelled = vec![false; events.len()];
     // An insert that is newer than a delete is not its row, unless a still newer delete may have taken that one.
-    let mut cancel = |row: &Key, deleted: Stamp, is_same_cut_before: &dyn Fn(usize) -> bool| {
+    let mut cancel = |row: &Key, deleted: SourceOrder, is_same_cut_before: &dyn Fn(usize) -> bool| {
         let copies = copies.get_mut(row)?;
         let found = copies
             .iter()
-            .rposition(|at| is_same_cut_before(*at) || Some(events[*at].stamp()) < applied.max(Some(deleted)))?;
+            .rposition(|at| is_same_cut_before(*at) || Some(events[*at].source_order()) < applied.max(Some(deleted)))?;
         cancelled[copies.remove(found)] = true;
         Some(())
     };
@@ -217,7 +219,80 @@ pub fn fold_bag(
     };
     let deletes = deletes
         .into_iter()
-        .filter(|at| cancel(&rows[*at], events[*at].stamp(), &|insert| precedes(insert, *at)).is_none())
+        .filter(|at| cancel(&rows[*at], events[*at].source_order(), &|insert| precedes(insert, *at)).is_none())
         .collect();
     Bag { inserts: inserts.into_iter().filter(|at| !cancelled[*at]).collect(), deletes }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::materialize::examples::{events, key};
+
+    const BODY: usize = 1;
+
+    /// The row that each key ends with, where the lines apply in their order.
+    fn rows(lines: &[&str]) -> Vec<Prior> {
+        let ((events, keys), columns) = (events(lines), HashMap::from([("body", BODY)]));
+        let rules = Rules {
+            columns: &columns,
+            cleared: false,
+            kept_by_deletes: None,
+            ranks: None,
+            replayed_deletes: &[],
+            notes_departures: true,
+        };
+        fold(&events, &keys, &Vec::from_iter(0..lines.len()), rules).changes.into_iter().map(|own| own.row).collect()
+    }
+
+    fn whole(event: usize) -> Prior {
+        Prior::Version(Version { event, fills: Vec::new() })
+    }
+
+    fn with_body(event: usize, sources: &[Source]) -> Prior {
+        Prior::Version(Version { event, fills: vec![(BODY, sources.to_vec())] })
+    }
+
+    #[test]
+    fn the_last_event_of_each_key_decides() {
+        assert_eq!(rows(&["0 c a 1", "0 c b 2", "0 u a 3", "0 d b 4"]), [whole(2), Prior::Absent]);
+    }
+
+    #[test]
+    fn an_older_event_loses_only_to_another_partition() {
+        assert_eq!(rows(&["0 u a 5", "1 u a 4"]), [whole(0)]);
+        assert_eq!(rows(&["0 u a 5", "0 u a 4"]), [whole(1)]);
+    }
+
+    #[test]
+    fn an_unavailable_value_comes_from_the_last_event_that_had_it_or_from_the_table() {
+        assert_eq!(rows(&["0 u a 1", "0 u a 2 ?", "0 u a 3 ?"]), [with_body(2, &[Source::Event(0)])]);
+        assert_eq!(rows(&["0 u a 1 ?"]), [with_body(0, &[Source::Stored(key("a"))])]);
+    }
+
+    #[test]
+    fn a_key_change_takes_unavailable_values_from_the_old_key() {
+        let moved = with_body(1, &[Source::Stored(key("a")), Source::Stored(key("b"))]);
+        assert_eq!(rows(&["0 d a 5", "0 c b 5 ?"]), [Prior::Absent, moved]);
+    }
+
+    /// For a table without a key, where a line's key stands for its whole row: the inserts, and the deletes that are left.
+    fn bag(lines: &[&str], early: &mut Vec<(Key, SourceOrder)>) -> (Vec<usize>, Vec<usize>) {
+        let (events, rows) = events(lines);
+        let bag = fold_bag(&events, &rows, &Vec::from_iter(0..lines.len()), early, None);
+        (bag.inserts, bag.deletes)
+    }
+
+    #[test]
+    fn without_a_key_a_delete_takes_one_of_equal_rows_that_are_older() {
+        assert_eq!(bag(&["0 c a 1", "0 c a 2", "0 d a 3"], &mut Vec::new()), (vec![0], vec![]));
+        assert_eq!(bag(&["0 d a 1", "0 c a 2"], &mut Vec::new()), (vec![1], vec![0]));
+    }
+
+    #[test]
+    fn without_a_key_an_early_delete_waits_for_its_row() {
+        let mut early = vec![(key("a"), events(&["1 d a 5"]).0[0].source_order())];
+        assert_eq!(bag(&["0 c b 3", "0 c a 4"], &mut early), (vec![0], vec![]));
+        assert!(early.is_empty());
+    }
 }

@@ -8,7 +8,7 @@ use roaring::RoaringBitmap;
 use super::index::Identity;
 use super::needed::{Deletes, NeededEvents, Place};
 use crate::change::{Event, Key, Offsets, Op, Position};
-use crate::changelog::{self, Projection};
+use crate::changelog::{self, Projection, rows};
 use crate::error::Result;
 use crate::table::{Entry, Selection, Table};
 
@@ -31,7 +31,7 @@ impl History<'_> {
         let (projection, mut files) =
             (Projection::new(self.changelog, key)?, changelog::files_in_order(self.changelog).await?);
         files.retain(|file| changelog::latest_ms(self.changelog, file).is_none_or(|latest| latest >= since_ms));
-        let offset_id = self.changelog.schema().field_id_by_name(changelog::rows::OFFSET).unwrap_or_default();
+        let offset_id = self.changelog.schema().field_id_by_name(rows::OFFSET).unwrap_or_default();
         let furthest = self.cut.iter().map(|(_, offset)| offset).max().unwrap_or(0);
         files.retain(|file| file.integer_bounds(offset_id).is_none_or(|(first, _)| first < furthest));
         for (index, file) in files.iter().enumerate() {
@@ -41,7 +41,7 @@ impl History<'_> {
                 for ((row, event), position) in events.iter().enumerate().zip(&mut positions) {
                     if *event.at.topic == *self.topic
                         && self.cut.passed(&event.at, event.offset)
-                        && event.stamp().ts_ms >= since_ms
+                        && event.source_order().ts_ms >= since_ms
                     {
                         visit(event, keys.get(row).copied(), (index, position));
                     }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use roaring::RoaringBitmap;
 
-use super::entries::{Entries, IndexBudget, Location};
+use super::entries::{Entries, IndexBudget};
+use super::location::Location;
 use crate::change::{Column, Key, hash_keys, hash_rows};
 use crate::error::Result;
 use crate::table::{Contents, Landed, LiveRows, Slot, Table};
@@ -124,7 +125,9 @@ impl KeyIndex {
         gone: &[Key],
     ) -> Result<()> {
         self.live.accept(&landed.contents, deleted);
-        gone.iter().for_each(|key| self.entries.remove_if(key, |location| !is_live(&self.live, location)));
+        for key in gone.iter() {
+            self.entries.remove_if(key, |location| !is_live(&self.live, location));
+        }
         for (path, keys) in written {
             let Some(slot) = self.live.slot_of(&path) else { continue };
             self.insert(

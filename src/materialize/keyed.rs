@@ -11,21 +11,21 @@ use iceberg::spec::Struct;
 
 use super::assemble::{Assembler, Stored};
 use super::deletes::{Touched, remove_rows};
-use super::entries::Location;
 use super::fold::{self, Change, Prior, Ranks, Rules, Source, Version};
 use super::history::LateEvents;
 use super::index::KeyIndex;
+use super::location::Location;
 use super::needed::Deletes;
-use super::order::{self, Admission};
+use super::order::{self, Selected};
 use super::round::{Draft, Round};
-use crate::change::{Event, FoldMemory, Key, Op, Origin, render};
+use crate::change::{Event, FoldMemory, Key, Op, RecordFormat, render};
 use crate::changelog::Window;
 use crate::config::{DELETED_COLUMN, DeleteFormat, MetadataColumn, TableSettings};
 use crate::error::Result;
 use crate::safeguard::Safeguard;
 use crate::stored_state::positions;
 use crate::table::delete_files::write_keys;
-use crate::table::{Scope, TableWriter};
+use crate::table::{PartitionKey, TableWriter};
 
 /// A row that takes values from the table can be far larger than its event, so chunks start small and go by the size of the last.
 const FIRST_CHUNK_ROWS: usize = 128;
@@ -47,9 +47,9 @@ impl Round<'_> {
         let mut topics = BTreeMap::new();
         for (topic, events) in window.by_topic() {
             let before = self.memory.remove(&topic).unwrap_or_default();
-            let mut admission = order::admit(&window.events, events, Some(&keys), &before);
-            let order = self.with_overtaking_events(window, &mut keys, &topic, &before, &mut admission).await?;
-            let Admission { mut replayed_deletes, barriers, memory, .. } = admission;
+            let mut selected = order::select(&window.events, events, Some(&keys), &before);
+            let order = self.with_overtaking_events(window, &mut keys, &topic, &before, &mut selected).await?;
+            let Selected { mut replayed_deletes, barriers, memory, .. } = selected;
             replayed_deletes.sort_unstable();
             self.memory.insert(topic.clone(), memory);
             topics.insert(topic, TopicEvents { order, replayed_deletes, is_truncated: !barriers.is_empty() });
@@ -114,12 +114,12 @@ impl Round<'_> {
         keys: &mut Vec<Key>,
         topic: &str,
         before: &FoldMemory,
-        admission: &mut Admission,
+        selected: &mut Selected,
     ) -> Result<Vec<usize>> {
-        let late: Vec<usize> = order::late(&window.events, &admission.events, before).collect();
+        let late: Vec<usize> = order::late(&window.events, &selected.events, before).collect();
         let late_events = || late.iter().map(|at| &window.events[*at]);
         let moves = window.events.iter().filter(|event| event.op == Op::Create && event.unavailable.is_some());
-        let summary = late_events().map(|event| event.stamp().ts_ms).min().map(|since_ms| LateEvents {
+        let summary = late_events().map(|event| event.source_order().ts_ms).min().map(|since_ms| LateEvents {
             since_ms,
             keys: late.iter().map(|at| keys[*at]).collect(),
             delete_positions: late_events()
@@ -138,31 +138,31 @@ impl Round<'_> {
             summary.as_ref().filter(|late| trimmed_ms >= Some(late.since_ms) && deletes != Deletes::ByVersion)
         {
             let trimmed = positions::last_events(self.table, &late.keys, late.since_ms, self.cut).await?;
-            admission.events.retain(|at| {
+            selected.events.retain(|at| {
                 let event = &window.events[*at];
                 !trimmed
                     .get(&keys[*at])
-                    .is_some_and(|last| last.at != event.at && event.stamp().is_older_than(&last.stamp))
+                    .is_some_and(|last| last.at != event.at && event.source_order().is_older_than(&last.source_order))
             });
         }
         // An envelope's tombstone has no place in the source's order, and its delete has done its work.
         let counts = |event: &Event| {
             event.op != Op::Truncate
-                && (event.op != Op::Tombstone || self.profile.records != Origin::Envelope)
-                && order::survives(event, &admission.barriers, &admission.memory)
+                && (event.op != Op::Tombstone || self.profile.records != RecordFormat::Envelope)
+                && order::survives(event, &selected.barriers, &selected.memory)
         };
         let found = match summary {
-            _ if !admission.barriers.is_empty() => self.survivors(topic, before, &admission.barriers, counts).await?,
+            _ if !selected.barriers.is_empty() => self.survivors(topic, before, &selected.barriers, counts).await?,
             Some(late) => self.history(topic).of_keys(late, deletes, counts).await?,
             None => Vec::new(),
         };
-        let (new, admitted) = (window.events.len(), std::mem::take(&mut admission.events));
+        let (new, kept_events) = (window.events.len(), std::mem::take(&mut selected.events));
         self.load(window, &found).await?;
         if window.events.len() == new {
-            return Ok(admitted);
+            return Ok(kept_events);
         }
         keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
-        Ok(order::merge(&window.events, admitted.into_iter().chain(new..window.events.len())))
+        Ok(order::merge(&window.events, kept_events.into_iter().chain(new..window.events.len())))
     }
 
     async fn ranks(&mut self, window: &Window, keys: &[Key], truncated: &BTreeSet<&str>) -> Result<Option<Ranks>> {
@@ -245,19 +245,19 @@ impl Round<'_> {
         }
         let index = self.index().await?;
         let found = index.find(&changes.iter().map(|change| change.key).collect::<Vec<_>>())?;
-        found
-            .iter()
-            .for_each(|(_, location)| _ = draft.deleted.entry(location.slot).or_default().insert(location.position));
+        for (_, location) in found.iter() {
+            draft.deleted.entry(location.slot).or_default().insert(location.position);
+        }
         if !deletes_by_key {
             return remove_rows(table, &index.live, &draft.deleted, format, &mut draft.edit).await.map(|()| found);
         }
         for (file, own) in by_partition(index, &found) {
             let keys = key_values(&mut own.iter().map(|change| &changes[*change]))?;
             let entry = &index.live.files[&file.slot].entry;
-            draft
-                .edit
-                .added
-                .push(write_keys(table, &identity.columns, &keys, entry.scope.spec_id, entry.file.partition()).await?);
+            draft.edit.added.push(
+                write_keys(table, &identity.columns, &keys, entry.partition_key.spec_id, entry.file.partition())
+                    .await?,
+            );
         }
         Ok(found)
     }
@@ -278,13 +278,12 @@ impl Round<'_> {
             rows.sort_by_key(topic_of);
         }
         let mut replaced: Vec<Option<Location>> = vec![None; changes.len()];
-        old_rows
-            .iter()
-            .filter(|(change, _)| !changes[*change].reborn)
-            .for_each(|(change, location)| replaced[*change] = Some(*location));
+        for (change, location) in old_rows.iter().filter(|(change, _)| !changes[*change].reborn) {
+            replaced[*change] = Some(*location);
+        }
         let replaced: Vec<Option<Location>> = rows.iter().map(|(change, _)| replaced[*change]).collect();
         let row_ids =
-            match self.index.as_ref().filter(|_| self.table.has_lineage() && replaced.iter().any(Option::is_some)) {
+            match self.index.as_ref().filter(|_| self.table.is_version_3() && replaced.iter().any(Option::is_some)) {
                 Some(index) => Some(self.row_ids.of(self.table, &index.live, &replaced, self.budget_bytes).await?),
                 None => None,
             };
@@ -352,10 +351,10 @@ fn version_of(change: &Change) -> Option<&Version> {
 
 /// The changes whose old rows are in each partition, with one row's location to name the partition.
 fn by_partition(index: &KeyIndex, found: &[(usize, Location)]) -> Vec<(Location, Vec<usize>)> {
-    let mut places: HashMap<&Scope, usize> = HashMap::new();
+    let mut places: HashMap<&PartitionKey, usize> = HashMap::new();
     let mut groups = Vec::new();
     for (change, location) in found {
-        let place = *places.entry(&index.live.files[&location.slot].entry.scope).or_insert(groups.len());
+        let place = *places.entry(&index.live.files[&location.slot].entry.partition_key).or_insert(groups.len());
         if place == groups.len() {
             groups.push((*location, Vec::new()));
         }

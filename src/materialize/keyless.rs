@@ -8,11 +8,11 @@ use hashbrown::HashMap;
 use super::deletes::remove_rows;
 use super::fold::{Bag, fold_bag};
 use super::history::Found;
-use super::order::{self, Admission};
+use super::order::{self, Selected};
 use super::round::{Draft, Round};
-use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, Stamp, hash_keys};
+use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, SourceOrder, hash_keys};
 use crate::changelog::Window;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::table::TableWriter;
 
 /// The hash of each value that is not null.
@@ -24,14 +24,14 @@ impl Round<'_> {
         let Some((topic, events)) = window.by_topic().pop_first() else { return Ok(Draft::default()) };
         let mut before = self.memory.remove(&topic).unwrap_or_default();
         let mut early = std::mem::take(&mut before.early_deletes);
-        let admission = order::admit(&window.events, events, None, &before);
-        let (order, rows) = self.events_to_apply(window, &topic, &before, &admission).await?;
-        let cleared = !admission.barriers.is_empty();
+        let selected = order::select(&window.events, events, None, &before);
+        let (order, rows) = self.events_to_apply(window, &topic, &before, &selected).await?;
+        let cleared = !selected.barriers.is_empty();
         early.retain(|_| !cleared);
         let mut draft = self.draft(cleared);
 
         let newest = before.partitions.values().map(|mark| mark.newest).max();
-        let applied = newest.filter(|_| !cleared && admission.memory.partitions.len() > 1);
+        let applied = newest.filter(|_| !cleared && selected.memory.partitions.len() > 1);
         let mut bag = fold_bag(&window.events, &rows, &order, &mut early, applied);
         if !cleared && !bag.deletes.is_empty() {
             self.take_equal_rows(&rows, &mut bag, &mut draft).await?;
@@ -51,8 +51,8 @@ impl Round<'_> {
                 bag.deletes.len() as u64,
             ));
         }
-        early.extend(bag.deletes.iter().map(|at| (rows[*at], window.events[*at].stamp())));
-        self.memory.insert(topic, FoldMemory { early_deletes: early, ..admission.memory });
+        early.extend(bag.deletes.iter().map(|at| (rows[*at], window.events[*at].source_order())));
+        self.memory.insert(topic, FoldMemory { early_deletes: early, ..selected.memory });
 
         let mut writer = TableWriter::new(self.table, self.table.schema().clone(), false)?;
         if !bag.inserts.is_empty() {
@@ -61,10 +61,9 @@ impl Round<'_> {
                 .collect::<Result<_>>()?;
             writer.write(&arrays, &bag.inserts.iter().map(|at| rows[*at]).collect::<Vec<_>>()).await?;
         }
-        bag.inserts
-            .iter()
-            .flat_map(|at| window.events[*at].unavailable())
-            .for_each(|column| draft.warn_of_placeholders(column, 1));
+        for column in bag.inserts.iter().flat_map(|at| window.events[*at].unavailable()) {
+            draft.warn_of_placeholders(column, 1);
+        }
         draft.add_rows(writer.finish().await?);
         Ok(draft)
     }
@@ -74,7 +73,7 @@ impl Round<'_> {
         let (new, mut marks) = (window.events.len(), BTreeMap::new());
         self.load(window, found).await?;
         let mut again = order::merge(&window.events, new..window.events.len());
-        let unmarked = PartitionMark::new(Stamp { ts_ms: i64::MIN, position: None });
+        let unmarked = PartitionMark::new(SourceOrder { ts_ms: i64::MIN, position: None });
         again.retain(|at| {
             !order::is_replay(&window.events[*at], marks.entry(window.events[*at].at.partition).or_insert(unmarked))
         });
@@ -88,28 +87,28 @@ impl Round<'_> {
         window: &mut Window,
         topic: &str,
         before: &FoldMemory,
-        admission: &Admission,
+        selected: &Selected,
     ) -> Result<(Vec<usize>, Vec<Key>)> {
         let counts =
-            |event: &Event| event.op != Op::Truncate && order::survives(event, &admission.barriers, &admission.memory);
+            |event: &Event| event.op != Op::Truncate && order::survives(event, &selected.barriers, &selected.memory);
         let is_reached = |event: &&Event| {
             event.op != Op::Read
                 && before
                     .partitions
                     .iter()
-                    .any(|(partition, mark)| *partition != event.at.partition && event.stamp() <= mark.newest)
+                    .any(|(partition, mark)| *partition != event.at.partition && event.source_order() <= mark.newest)
         };
-        let since_ms = admission
+        let since_ms = selected
             .events
             .iter()
             .map(|at| &window.events[*at])
             .filter(is_reached)
-            .map(|event| event.stamp().ts_ms)
+            .map(|event| event.source_order().ts_ms)
             .min();
-        let (mut order, mut earlier) = (admission.events.clone(), Vec::new());
-        if !admission.barriers.is_empty() {
+        let (mut order, mut earlier) = (selected.events.clone(), Vec::new());
+        if !selected.barriers.is_empty() {
             let survivors =
-                self.reload(window, &self.survivors(topic, before, &admission.barriers, counts).await?).await?;
+                self.reload(window, &self.survivors(topic, before, &selected.barriers, counts).await?).await?;
             order = order::merge(&window.events, order.into_iter().chain(survivors));
         } else if let Some(since_ms) = since_ms {
             earlier = self
@@ -120,7 +119,7 @@ impl Round<'_> {
                 .await?;
         }
         let rows = window.per_event(0, |arrays| Ok(self.identity.hash_row(arrays)))?;
-        if admission.memory.partitions.len() > 1 {
+        if selected.memory.partitions.len() > 1 {
             order::drop_repeats_across_partitions(&window.events, &rows, &earlier, &mut order);
         }
         Ok((order, rows))
@@ -129,11 +128,9 @@ impl Round<'_> {
     async fn take_equal_rows(&mut self, rows: &[Key], bag: &mut Bag, draft: &mut Draft) -> Result<()> {
         let wanted: Vec<Key> = bag.deletes.iter().map(|at| rows[*at]).collect::<BTreeSet<_>>().into_iter().collect();
         let mut copies: HashMap<Key, Vec<_>> = HashMap::new();
-        self.index()
-            .await?
-            .find(&wanted)?
-            .into_iter()
-            .for_each(|(asked, location)| copies.entry(wanted[asked]).or_default().push(location));
+        for (asked, location) in self.index().await?.find(&wanted)? {
+            copies.entry(wanted[asked]).or_default().push(location);
+        }
         bag.deletes.retain(|at| {
             let copy = copies.get_mut(&rows[*at]).and_then(Vec::pop);
             copy.map(|location| draft.deleted.entry(location.slot).or_default().insert(location.position)).is_none()
@@ -183,7 +180,7 @@ impl Round<'_> {
                 .collect()
         };
         let of_events = |events: &[usize]| {
-            Ok::<_, crate::error::Error>(describe(
+            Ok::<_, Error>(describe(
                 &identity
                     .places
                     .iter()
@@ -192,10 +189,9 @@ impl Round<'_> {
             ))
         };
         let mut waiting: HashMap<Key, Vec<(usize, Cells)>> = HashMap::new();
-        of_events(&bag.deletes)?
-            .into_iter()
-            .zip(&bag.deletes)
-            .for_each(|((key, cells), delete)| waiting.entry(key).or_default().push((*delete, cells)));
+        for ((key, cells), delete) in of_events(&bag.deletes)?.into_iter().zip(&bag.deletes) {
+            waiting.entry(key).or_default().push((*delete, cells));
+        }
         let mut claim = |(key, cells): &(Key, Cells), may_take: &dyn Fn(usize) -> bool| {
             let agrees = |(delete, wanted): &(usize, Cells)| {
                 may_take(*delete)
@@ -227,7 +223,7 @@ impl Round<'_> {
             let mut inserted = of_events(&bag.inserts)?.into_iter();
             bag.inserts.retain(|insert| {
                 !inserted.next().is_some_and(|row| {
-                    claim(&row, &|delete| window.events[*insert].stamp() < window.events[delete].stamp())
+                    claim(&row, &|delete| window.events[*insert].source_order() < window.events[delete].source_order())
                 })
             });
         }

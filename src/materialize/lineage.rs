@@ -7,7 +7,7 @@ use arrow::datatypes::Int64Type;
 use iceberg::metadata_columns::row_id_field;
 use roaring::RoaringBitmap;
 
-use super::entries::Location;
+use super::location::Location;
 use crate::error::Result;
 use crate::table::schema::column_of;
 use crate::table::{FileReader, LiveRows, Selection, Slot, Table};
@@ -28,12 +28,12 @@ impl RowIds {
         budget_bytes: usize,
     ) -> Result<Int64Array> {
         self.by_path.retain(|path, _| live.slot_of(path).is_some());
-        let mut room = budget_bytes.saturating_sub(self.by_path.values().flatten().map(|ids| 8 * ids.len()).sum());
+        let mut free_bytes =
+            budget_bytes.saturating_sub(self.by_path.values().flatten().map(|ids| 8 * ids.len()).sum());
         let mut wanted: BTreeMap<Slot, RoaringBitmap> = BTreeMap::new();
-        locations
-            .iter()
-            .flatten()
-            .for_each(|location| _ = wanted.entry(location.slot).or_default().insert(location.position));
+        for location in locations.iter().flatten() {
+            wanted.entry(location.slot).or_default().insert(location.position);
+        }
         // For each file its stored ids, and the positions that they are limited to.
         let mut stored: HashMap<Slot, (Option<Int64Array>, Option<&RoaringBitmap>)> = HashMap::new();
         for (slot, positions) in &wanted {
@@ -42,7 +42,7 @@ impl RowIds {
                 stored.insert(*slot, (ids.clone(), None));
                 continue;
             }
-            let is_kept = 8 * entry.rows() as usize <= room;
+            let is_kept = 8 * entry.rows() as usize <= free_bytes;
             let reader = FileReader::open(
                 table,
                 entry,
@@ -56,7 +56,7 @@ impl RowIds {
                 Some(reader.collect().await?[0].as_primitive::<Int64Type>().clone())
             };
             if is_kept || ids.is_none() {
-                room -= ids.as_ref().map_or(0, |ids| 8 * ids.len());
+                free_bytes -= ids.as_ref().map_or(0, |ids| 8 * ids.len());
                 self.by_path.insert(entry.path().to_owned(), ids.clone());
             }
             stored.insert(*slot, (ids, (!is_kept).then_some(positions)));

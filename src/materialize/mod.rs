@@ -5,12 +5,15 @@ mod backlog;
 mod cut;
 pub mod deletes;
 mod entries;
+#[cfg(test)]
+mod examples;
 mod fold;
 mod history;
 mod index;
 mod keyed;
 mod keyless;
 mod lineage;
+mod location;
 mod needed;
 mod order;
 mod round;
@@ -26,8 +29,8 @@ use self::index::KeyIndex;
 use self::lineage::RowIds;
 use self::round::Round;
 pub use self::round::placeholder_warning;
-use crate::change::{Certainty, Column, Offsets, TopicPartition};
-use crate::changelog::{self, HandOver};
+use crate::change::{Column, Offsets, TopicPartition, TypeSource};
+use crate::changelog::{self, FileCache};
 use crate::config::{DeleteFormat, Mode, TableSettings};
 use crate::coordinator::setup::check_settings;
 use crate::error::Result;
@@ -39,15 +42,44 @@ use crate::table::schema::can_identify;
 use crate::table::state::State;
 use crate::table::{Altered, LiveRows, Table, fits_no_type};
 
+/// What one step of the materializer did.
 #[derive(Debug, PartialEq)]
-pub enum Step {
-    /// With warnings and their counts.
-    Committed(Vec<(String, u64)>),
+pub enum StepOutcome {
+    /// Rows, deletes and the cut were committed. Each warning comes with its count.
+    CutApplied { warnings: Vec<(String, u64)> },
+    /// The table or its changelog took the columns that the next cut needs.
+    SchemaChanged,
+    /// The table's delete files were replaced by those of another format.
+    DeletesConverted,
+    /// A column's stored values do not fit the type that was tried. Nothing was committed, and the next step tries another.
+    TypeRejected,
     /// Someone else committed first.
     Conflict,
     /// Changes wait for this partition to catch up.
     Held(TopicPartition),
+    /// The changelog is applied.
     Idle,
+}
+
+impl StepOutcome {
+    pub fn has_committed(&self) -> bool {
+        matches!(self, Self::CutApplied { .. } | Self::SchemaChanged | Self::DeletesConverted)
+    }
+
+    /// Whether another step should follow at once.
+    pub fn leaves_work(&self) -> bool {
+        !matches!(self, Self::Held(_) | Self::Idle)
+    }
+}
+
+impl From<Altered> for StepOutcome {
+    fn from(altered: Altered) -> Self {
+        match altered {
+            Altered::Done => Self::SchemaChanged,
+            Altered::Inexact(_) => Self::TypeRejected,
+            Altered::Conflict => Self::Conflict,
+        }
+    }
 }
 
 pub struct Materializer {
@@ -82,7 +114,7 @@ pub fn effective_format(table: &Table, profile: &Profile) -> Result<DeleteFormat
         // An equality delete cannot remove one of two equal rows, nor name a float.
         DeleteFormat::Equality if !fits_equality => DeleteFormat::Rewrite,
         // Someone has upgraded the table meanwhile.
-        DeleteFormat::Position if table.has_lineage() => DeleteFormat::Vector,
+        DeleteFormat::Position if table.is_version_3() => DeleteFormat::Vector,
         format => format,
     })
 }
@@ -109,21 +141,23 @@ impl Materializer {
     }
 
     /// Takes the events that this process has just flushed from memory, and not from their files.
-    pub fn fed_by(self, hand_over: Arc<HandOver>) -> Self {
-        Self { backlog: Backlog::new(hand_over), ..self }
+    pub fn fed_by(self, file_cache: Arc<FileCache>) -> Self {
+        Self { backlog: Backlog::new(file_cache), ..self }
     }
 
-    pub fn rest(&mut self, allowed_bytes: usize) {
-        self.changelog.iter_mut().chain([&mut self.main]).for_each(|table| table.rest(allowed_bytes));
+    pub fn release_history(&mut self, allowed_bytes: usize) {
+        for table in self.changelog.iter_mut().chain([&mut self.main]) {
+            table.release_history(allowed_bytes);
+        }
     }
 
     /// Makes at most one commit. A partition holds the cut back while its changelog ends before `kafka_ends`.
-    pub async fn step(&mut self, kafka_ends: &Offsets, budget_bytes: usize) -> Result<Step> {
+    pub async fn step(&mut self, kafka_ends: &Offsets, budget_bytes: usize) -> Result<StepOutcome> {
         self.main.refresh().await?;
         self.settings = self.main.settings().clone();
         let Some(mut profile) = Profile::of(self.main.metadata())?.filter(|profile| profile.mode == Mode::Upsert)
         else {
-            return Ok(Step::Idle);
+            return Ok(StepOutcome::Idle);
         };
         profile.key = profile.renamed_key(&self.settings);
         let changelog = match self.changelog.take() {
@@ -131,18 +165,18 @@ impl Materializer {
             Some(mut changelog) => changelog.refresh().await.map(|()| Some(changelog))?,
             None => changelog::load(&self.main).await?,
         };
-        let Some(mut changelog) = changelog else { return Ok(Step::Idle) };
+        let Some(mut changelog) = changelog else { return Ok(StepOutcome::Idle) };
         // Its columns are found by name, so it must be renamed before the main table is.
         if self.until.is_none()
             && self.settings.renamed.keys().any(|old| changelog.schema().field_by_name(old).is_some())
         {
             let renamed = Evolution::new(changelog.columns()?, &self.settings.renamed);
-            return changelog.alter(&renamed, &self.settings, &|_| false).await.map(|_| Step::Conflict);
+            return changelog.alter(&renamed, &self.settings, &|_| false).await.map(StepOutcome::from);
         }
         self.changelog = Some(changelog.clone());
         // Starting a new changelog is the coordinator's job.
         if !changelog.state().is_ok_and(|log| self.main.state().is_ok_and(|main| changelog::continues(&log, &main))) {
-            return self.main.state().map(|_| Step::Idle);
+            return self.main.state().map(|_| StepOutcome::Idle);
         }
         if let Some(step) = self.follow_schema(&changelog, &profile.key).await? {
             return Ok(step);
@@ -156,7 +190,7 @@ impl Materializer {
         let (state, columns) = (self.main.state()?, self.main.columns()?);
         let ends = self.until.clone().map_or_else(|| changelog.state().map(|log| log.offsets), Ok)?;
         if state.offsets.covers(&ends) {
-            return Ok(Step::Idle);
+            return Ok(StepOutcome::Idle);
         }
         check_settings(&self.settings, &profile, &columns)?;
         let state = match self.expanded.take().filter(|known| state.fold_id.is_some() && known.fold_id == state.fold_id)
@@ -171,13 +205,13 @@ impl Materializer {
             None => {
                 self.expanded = Some(state);
                 let lagging = kafka_ends.iter().find(|(at, end)| ends.get(at) < Some(*end));
-                Ok(lagging.map_or(Step::Idle, |(at, _)| Step::Held(at)))
+                Ok(lagging.map_or(StepOutcome::Idle, |(at, _)| StepOutcome::Held(at)))
             }
         }
     }
 
     /// Gives the main table the changelog's columns. Returns a step if that took a commit.
-    async fn follow_schema(&mut self, changelog: &Table, key: &[String]) -> Result<Option<Step>> {
+    async fn follow_schema(&mut self, changelog: &Table, key: &[String]) -> Result<Option<StepOutcome>> {
         let mut incoming = Evolution::new(changelog::row_columns(changelog)?, &self.settings.renamed).columns;
         let own = self.main.columns()?;
         incoming.retain(|column| {
@@ -185,7 +219,7 @@ impl Materializer {
         });
         for column in &mut incoming {
             if self.settings.column_types.get(&column.name).is_some_and(|setting| setting.kind == column.kind) {
-                column.certainty = Certainty::Configured;
+                column.type_source = TypeSource::Configured;
             }
         }
         let mut evolution = Evolution::new(own, &self.settings.renamed);
@@ -198,7 +232,7 @@ impl Materializer {
                 .collect::<Vec<_>>()
         };
         let before = key_kinds(&evolution);
-        evolution.admit(&incoming, &self.inexact)?;
+        evolution.widen_for(&incoming, &self.inexact)?;
         // DuckDB fails on equality deletes whose key is narrower than the table's, so they go before the key widens.
         if key_kinds(&evolution) != before
             && self
@@ -213,22 +247,22 @@ impl Materializer {
         let schema_id = self.main.schema().schema_id();
         // An adopted table's required columns stay so until a null comes.
         match self.main.alter(&evolution, &self.settings, &|_| false).await? {
-            Altered::Done => Ok((self.main.schema().schema_id() != schema_id).then(|| Step::Committed(Vec::new()))),
+            Altered::Done if self.main.schema().schema_id() == schema_id => Ok(None),
             Altered::Inexact(column) if !self.inexact.insert(column.clone()) => Err(fits_no_type(&column)),
-            Altered::Inexact(_) | Altered::Conflict => Ok(Some(Step::Conflict)),
+            altered => Ok(Some(altered.into())),
         }
     }
 
-    async fn convert(&mut self, format: DeleteFormat) -> Result<Step> {
-        tracing::info!("table {}: converting its deletes to {format}", self.main.name);
+    async fn convert(&mut self, format: DeleteFormat) -> Result<StepOutcome> {
+        tracing::info!(table = %self.main.name, "table {}: converting its deletes to {format}", self.main.name);
         let live = LiveRows::load(&self.main, &self.main.contents().await?).await?;
         let mut edit = deletes::convert(&self.main, &live, format).await?;
         edit.state = self.main.state()?;
-        Ok(self.main.commit_on_head(edit).await?.map_or(Step::Conflict, |_| Step::Committed(Vec::new())))
+        Ok(self.main.commit_on_head(edit).await?.map_or(StepOutcome::Conflict, |_| StepOutcome::DeletesConverted))
     }
 
-    /// Makes optional those required columns for which the events bring a null. Returns whether there were any.
-    async fn admit_nulls(&mut self, cut: &Cut, columns: &[Column], key: &[String]) -> Result<bool> {
+    /// Makes optional those required columns for which the events bring a null. None if there are none.
+    async fn make_optional(&mut self, cut: &Cut, columns: &[Column], key: &[String]) -> Result<Option<Altered>> {
         let (window, fields) = (&cut.window, self.main.schema().as_struct().fields());
         let has_null = |column: usize| {
             let mut rows = window
@@ -243,10 +277,10 @@ impl Materializer {
             .map(|at| columns[at].name.as_str())
             .collect();
         if nullable.is_empty() {
-            return Ok(false);
+            return Ok(None);
         }
         let evolution = Evolution { columns: columns.to_vec(), ..Evolution::default() };
-        self.main.alter(&evolution, &self.settings, &|name| nullable.contains(&name)).await.map(|_| true)
+        self.main.alter(&evolution, &self.settings, &|name| nullable.contains(&name)).await.map(Some)
     }
 
     async fn apply(
@@ -256,10 +290,10 @@ impl Materializer {
         mut state: State,
         mut cut: Cut,
         budget_bytes: usize,
-    ) -> Result<Step> {
+    ) -> Result<StepOutcome> {
         let (columns, contents) = (self.main.columns()?, self.main.contents().await?);
-        if self.admit_nulls(&cut, &columns, &profile.key).await? {
-            return Ok(Step::Committed(Vec::new()));
+        if let Some(altered) = self.make_optional(&cut, &columns, &profile.key).await? {
+            return Ok(altered.into());
         }
         let identity = identity(&columns, &profile.key, &self.settings);
         let format = effective_format(&self.main, profile)?;
@@ -298,12 +332,12 @@ impl Materializer {
         let (applied, topic_ids) = (Some((changelog.metadata().uuid(), cut.applied)), changelog.state()?.topic_ids);
         let state = State { offsets: cut.offsets, applied, topic_ids, ..state };
         draft.edit.state = stored_state::bound(&self.main, state.clone()).await?;
-        let Some(landed) = self.main.commit_on_head(draft.edit).await? else { return Ok(Step::Conflict) };
+        let Some(landed) = self.main.commit_on_head(draft.edit).await? else { return Ok(StepOutcome::Conflict) };
         self.backlog.release(cut.applied);
         self.expanded = landed.edit.state.fold_id.clone().map(|id| State { fold_id: Some(id), ..state });
         if let Some(index) = &mut self.index {
             index.accept(&landed, &draft.deleted, draft.written, &draft.gone)?;
         }
-        Ok(Step::Committed(draft.warnings))
+        Ok(StepOutcome::CutApplied { warnings: draft.warnings })
     }
 }

@@ -106,13 +106,13 @@ impl<'a> Round<'a> {
         let Some(barrier) = barriers.last().filter(|barrier| barrier.is_late(before)) else {
             return Ok(Found::new());
         };
-        if self.changelog.state()?.trimmed_ms >= Some(barrier.stamp.ts_ms) {
+        if self.changelog.state()?.trimmed_ms >= Some(barrier.source_order.ts_ms) {
             return Err(Error::stop(
                 "a truncate arrived after newer changes that the changelog no longer holds; run `frazil rebuild`, and raise `changelog.retention` above the longest lag of a partition",
             ));
         }
         // An event with a higher position is newer even where its time is earlier, and sources' clocks do step back.
-        let since_ms = barrier.stamp.ts_ms.saturating_sub(3_600_000);
+        let since_ms = barrier.source_order.ts_ms.saturating_sub(3_600_000);
         self.history(topic).search(since_ms, |event, _| counts(event)).await
     }
 }

@@ -7,7 +7,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::entries::Location;
+use super::location::Location;
 use crate::change::Key;
 use crate::table::Slot;
 
@@ -71,11 +71,9 @@ impl Run {
             self.read(blocks, &mut buffer)?;
             for (key, asked) in &rest[..count] {
                 let from = buffer.partition_point(|bytes| parse(bytes).0 < *key);
-                buffer[from..]
-                    .iter()
-                    .map(parse)
-                    .take_while(|(own, _)| own == key)
-                    .for_each(|(_, location)| found(*asked, location));
+                for (_, location) in buffer[from..].iter().map(parse).take_while(|(own, _)| own == key) {
+                    found(*asked, location);
+                }
             }
             rest = &rest[count..];
         }

@@ -126,7 +126,14 @@ pub fn init_logging(level: LevelFilter, as_json: bool) {
         let _ =
             tracing_subscriber::registry().with(layer.with_writer(|| SafeStderr(safe_json_line))).with(own).try_init();
     } else {
-        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(|| SafeStderr(safe_line));
+        // A message names its table and record itself, so only JSON lines repeat them as fields.
+        let message = tracing_subscriber::fmt::format::debug_fn(|out, field, value| {
+            if field.name() == "message" { write!(out, "{value:?}") } else { Ok(()) }
+        });
+        let layer = tracing_subscriber::fmt::layer()
+            .fmt_fields(message)
+            .with_target(false)
+            .with_writer(|| SafeStderr(safe_line));
         let _ = tracing_subscriber::registry().with(layer).with(own).try_init();
     }
 }

@@ -4,17 +4,23 @@
 //! later one never waits for an earlier one. The permits for flushes and loads are held with no other.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::changelog::Room;
+use crate::changelog::CacheBudget;
 use crate::config::{Config, Shares};
 use crate::materialize::IndexBudget;
 use crate::source::Queued;
 
 /// The coordinator, the materializer and maintenance each hold a table and its changelog.
 const HANDLES_PER_TABLE: usize = 6;
+
+/// A flush holds a row group and an upload in memory.
+const CONCURRENT_FLUSHES: usize = 8;
+/// A table that has just been loaded holds all its snapshots.
+const CONCURRENT_LOADS: usize = 16;
 
 pub struct Budget {
     shares: Shares,
@@ -24,10 +30,13 @@ pub struct Budget {
     buffered: AtomicUsize,
     buffering: AtomicUsize,
     /// Permits to materialize, and to maintain.
-    turns: Semaphore,
-    maintenance_turns: Semaphore,
+    cut_permits: Semaphore,
+    maintenance_permits: Semaphore,
+    /// Permits to flush, and to load a table.
+    pub flushes: Semaphore,
+    pub loads: Semaphore,
     pub indexes: Arc<IndexBudget>,
-    pub hand_over: Room,
+    pub file_cache: CacheBudget,
     pub inboxes: Arc<Queued>,
 }
 
@@ -40,10 +49,12 @@ impl Budget {
             concurrency: config.concurrency,
             buffered: AtomicUsize::new(0),
             buffering: AtomicUsize::new(0),
-            turns: Semaphore::new(config.concurrency),
-            maintenance_turns: Semaphore::new((config.concurrency / 2).max(1)),
+            cut_permits: Semaphore::new(config.concurrency),
+            maintenance_permits: Semaphore::new((config.concurrency / 2).max(1)),
+            flushes: Semaphore::new(CONCURRENT_FLUSHES),
+            loads: Semaphore::new(CONCURRENT_LOADS),
             indexes: Arc::new(IndexBudget::new(shares.indexes, config.state_dir.clone())),
-            hand_over: Room::new(shares.hand_over),
+            file_cache: CacheBudget::new(shares.file_cache),
             // One slow table, with all that a poll can bring it, must not hold up the others.
             inboxes: Queued::new(shares.inboxes + (4 << 20)),
         }
@@ -85,19 +96,19 @@ impl Budget {
     }
 
     /// Maintenance has permits of its own, since a long compaction must not stop commits.
-    pub async fn maintenance_turn(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
+    pub async fn maintenance_permit(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
         (
-            self.maintenance_turns.acquire().await.ok(),
+            self.maintenance_permits.acquire().await.ok(),
             self.bytes_per_permit(tables) / if self.concurrency == 1 { 2 } else { 1 },
         )
     }
 
     fn bytes_per_permit(&self, tables: usize) -> usize {
-        (self.shares.turns / self.concurrency.min(tables).max(1)).min(256 << 20)
+        (self.shares.cuts / self.concurrency.min(tables).max(1)).min(256 << 20)
     }
 
-    /// Waits for a turn, which comes with the bytes that one cut or compaction may load.
-    pub async fn turn(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
-        (self.turns.acquire().await.ok(), self.bytes_per_permit(tables))
+    /// Waits for a permit, which comes with the bytes that one cut or compaction may load.
+    pub async fn cut_permit(&self, tables: usize) -> (Option<SemaphorePermit<'_>>, usize) {
+        (self.cut_permits.acquire().await.ok(), self.bytes_per_permit(tables))
     }
 }

@@ -10,12 +10,12 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::change::{ChangeBatch, Offset, Origin, TopicPartition};
+use crate::catalog::Catalog;
+use crate::change::{ChangeBatch, Offset, RecordFormat, TopicPartition};
 use crate::config::{Config, TableName, TableSettings, nearest};
 use crate::decode::{Decoder, Fault, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{Registry, Sampler, Topic, Topics};
-use crate::table::catalog::Catalog;
 
 /// At each end of a partition.
 const SAMPLE_RECORDS: usize = 500;
@@ -66,7 +66,7 @@ impl ExclusionCheck {
             sampler,
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
             awaited,
-            undecided: if can_wait { ErrorKind::Outage } else { ErrorKind::Usage },
+            undecided: if can_wait { ErrorKind::Outage } else { ErrorKind::BadSetting },
             samples: Mutex::default(),
         })
     }
@@ -81,13 +81,15 @@ impl ExclusionCheck {
         for (name, is_own) in named.chain(excluded.of_defaults.iter().map(|name| (name, false))) {
             let is_seen = table.seen.contains(name);
             if let Some(column) = columns.iter().find(|column| !is_seen && loosely(column) == loosely(name)) {
-                return Err(Error::usage(format!(
+                return Err(Error::bad_setting(format!(
                     "`exclude` names {name:?}, and its column is spelt {column:?}; exclude that, or move {name:?} to \
                      `exclude_if_present` to keep it"
                 )));
             }
             // Tombstones and truncates say nothing of the row's columns.
-            if table.checked.contains(name) || !table.batches.iter().any(|batch| batch.origin != Origin::Unknown) {
+            if table.checked.contains(name)
+                || !table.batches.iter().any(|batch| batch.record_format != RecordFormat::Unknown)
+            {
                 continue;
             }
             if !is_seen && !self.is_in_samples(name, table, is_own, topics).await? {
@@ -170,7 +172,7 @@ pub async fn awaited_tables(
     topics: &Topics,
     reads_dump: bool,
 ) -> Result<Vec<TableName>> {
-    let fed: Vec<TableName> = super::routes(config, topics.keys()).into_keys().collect();
+    let fed: Vec<TableName> = super::routes::route_topics(config, topics.keys()).into_keys().collect();
     let mut awaited = Vec::new();
     for name in config.unfed_tables(&fed) {
         match catalog.load(&name, None).await {

@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::delta::actions::Add;
 use super::delta::{describe, log};
 use super::hudi::plan::View;
-use super::hudi::stored;
-use super::{Standing, hudi};
+use super::hudi::{self, stored};
+use super::log_position::LogPosition;
 use crate::error::{Error, Result};
 use crate::table::delete_files::parse_vector;
 use crate::table::hudi_names::{BaseFile, instant_text};
@@ -52,7 +52,7 @@ impl Audit {
     /// Whether each format of the table's settings has its current snapshot.
     pub async fn has_caught_up(table: &Table) -> Result<bool> {
         for format in table.settings().publish.clone() {
-            if Standing::read(table, format).await?.snapshot_id() != table.head().map(|head| head.snapshot_id()) {
+            if LogPosition::read(table, format).await?.snapshot_id() != table.head().map(|head| head.snapshot_id()) {
                 return Ok(false);
             }
         }
@@ -75,14 +75,14 @@ impl Audit {
             let uri = log::commit_uri(table, older);
             let bytes = table.store().read(&uri).await?;
             self.note(uri.clone(), bytes)?;
-            let stamp = log::stamp_of(table, older).await?.ok_or_else(|| log::foreign_version(table, older))?;
-            snapshot_of(table, stamp.snapshot_id, &uri)?;
+            let published = log::snapshot_of(table, older).await?.ok_or_else(|| log::foreign_version(table, older))?;
+            snapshot_of(table, published.snapshot_id, &uri)?;
         }
         let uri = log::commit_uri(table, version);
         let bytes = table.store().read(&uri).await?;
         let is_new = self.note(uri.clone(), bytes)?;
-        let stamp = log::stamp_of(table, version).await?.ok_or_else(|| log::foreign_version(table, version))?;
-        let contents = contents_at(table, stamp.snapshot_id, &uri).await?;
+        let published = log::snapshot_of(table, version).await?.ok_or_else(|| log::foreign_version(table, version))?;
+        let contents = contents_at(table, published.snapshot_id, &uri).await?;
         let (state, mut published) = (listing.replay(table, version).await?, BTreeMap::new());
         for (path, add) in state.files {
             table.store().read(&format!("{}/{path}", log::root(table))).await?;

@@ -11,7 +11,7 @@ use iceberg::spec::{DataFileFormat, Transform};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::target::Target;
-use crate::change::{Column, FIELD_ID, Kind};
+use crate::change::{Column, ColumnType, FIELD_ID};
 use crate::config::PublishFormat;
 use crate::error::{Error, Result};
 use crate::table::{Contents, Entry, Table, stored_fields};
@@ -55,15 +55,15 @@ fn check_columns(format: PublishFormat, columns: &[Column]) -> Result<(), String
     Ok(())
 }
 
-fn check_kind(format: PublishFormat, name: &str, kind: &Kind) -> Result<(), String> {
+fn check_kind(format: PublishFormat, name: &str, kind: &ColumnType) -> Result<(), String> {
     match kind {
-        Kind::Struct(columns) => check_columns(format, columns),
-        Kind::List(element) => check_kind(format, name, element),
-        Kind::Map(key, _) if format == PublishFormat::Hudi && **key != Kind::String => {
+        ColumnType::Struct(columns) => check_columns(format, columns),
+        ColumnType::List(element) => check_kind(format, name, element),
+        ColumnType::Map(key, _) if format == PublishFormat::Hudi && **key != ColumnType::String => {
             Err(format!("column {name:?} is a map with keys of type {key}, and Hudi allows only strings"))
         }
-        Kind::Map(key, value) => check_kind(format, name, key).and_then(|()| check_kind(format, name, value)),
-        Kind::Time | Kind::Uuid | Kind::Timestamp { nanos: true, .. } => Err(format!(
+        ColumnType::Map(key, value) => check_kind(format, name, key).and_then(|()| check_kind(format, name, value)),
+        ColumnType::Time | ColumnType::Uuid | ColumnType::Timestamp { nanos: true, .. } => Err(format!(
             "column {name:?} has the type {kind}, which {format}'s readers lack; give it another in `column_types`"
         )),
         _ => Ok(()),
@@ -94,17 +94,17 @@ fn fields_fit(stored: &Fields, columns: &[Column]) -> bool {
     stored.iter().all(|field| field_fits(field.as_ref()))
 }
 
-fn type_fits(stored: &DataType, kind: &Kind) -> bool {
+fn type_fits(stored: &DataType, kind: &ColumnType) -> bool {
     match (stored, kind) {
-        (DataType::Struct(fields), Kind::Struct(columns)) => fields_fit(fields, columns),
-        (DataType::List(field), Kind::List(element)) => type_fits(field.data_type(), element),
-        (DataType::Map(entries, _), Kind::Map(key, value)) => match entries.data_type() {
+        (DataType::Struct(fields), ColumnType::Struct(columns)) => fields_fit(fields, columns),
+        (DataType::List(field), ColumnType::List(element)) => type_fits(field.data_type(), element),
+        (DataType::Map(entries, _), ColumnType::Map(key, value)) => match entries.data_type() {
             DataType::Struct(pair) if pair.len() == 2 => {
                 type_fits(pair[0].data_type(), key) && type_fits(pair[1].data_type(), value)
             }
             _ => false,
         },
-        (DataType::Timestamp(unit, zone), Kind::Timestamp { zoned, .. }) => {
+        (DataType::Timestamp(unit, zone), ColumnType::Timestamp { zoned, .. }) => {
             *unit == TimeUnit::Microsecond && zone.is_some() == *zoned
         }
         _ => *stored == kind.arrow_type(),
@@ -113,7 +113,7 @@ fn type_fits(stored: &DataType, kind: &Kind) -> bool {
 
 async fn file_fits(table: &Table, target: &Target, entry: &Entry) -> Result<bool> {
     let stored = stored_fields(table, entry).await?;
-    let spec = table.metadata().partition_spec_by_id(entry.scope.spec_id);
+    let spec = table.metadata().partition_spec_by_id(entry.partition_key.spec_id);
     let identities: Vec<i32> = spec
         .into_iter()
         .flat_map(|spec| spec.fields())
@@ -147,9 +147,9 @@ impl Fitness {
     /// Reads the footers of the files that it does not know.
     pub async fn misfits(&mut self, table: &Table, target: &Target) -> Result<Vec<Arc<Entry>>> {
         let mut known = std::mem::take(&mut self.fitting);
-        if self.schema_id != target.stamp.schema_id {
+        if self.schema_id != target.published.schema_id {
             known.clear();
-            self.schema_id = target.stamp.schema_id;
+            self.schema_id = target.published.schema_id;
         }
         let (mut unknown, mut misfits) = (Vec::new(), Vec::new());
         for entry in target.contents.data() {
@@ -177,7 +177,7 @@ impl Fitness {
 mod tests {
     use super::*;
 
-    fn column(id: i32, name: &str, kind: Kind) -> Column {
+    fn column(id: i32, name: &str, kind: ColumnType) -> Column {
         Column { id: Some(id), ..Column::new(name, kind) }
     }
 
@@ -185,22 +185,27 @@ mod tests {
     fn a_file_fits_until_a_name_or_a_type_changes() {
         let id = HashMap::from([(FIELD_ID.to_owned(), "1".to_owned())]);
         let stored = Fields::from(vec![Field::new("a", DataType::Int32, true).with_metadata(id)]);
-        assert!(fields_fit(&stored, &[column(1, "a", Kind::Int), column(2, "added", Kind::String)]));
-        assert!(fields_fit(&stored, &[column(2, "other", Kind::Int)]));
-        for changed in [column(1, "b", Kind::Int), column(1, "A", Kind::Int), column(1, "a", Kind::Long)] {
+        assert!(fields_fit(&stored, &[column(1, "a", ColumnType::Int), column(2, "added", ColumnType::String)]));
+        assert!(fields_fit(&stored, &[column(2, "other", ColumnType::Int)]));
+        for changed in
+            [column(1, "b", ColumnType::Int), column(1, "A", ColumnType::Int), column(1, "a", ColumnType::Long)]
+        {
             assert!(!fields_fit(&stored, &[changed]));
         }
         // Dropped and added again, so its old values must not show.
-        assert!(!fields_fit(&stored, &[column(2, "a", Kind::Int)]));
+        assert!(!fields_fit(&stored, &[column(2, "a", ColumnType::Int)]));
     }
 
     #[test]
     fn a_refusal_names_the_column() {
-        let nested = [column(1, "times", Kind::List(Box::new(Kind::Time)))];
+        let nested = [column(1, "times", ColumnType::List(Box::new(ColumnType::Time)))];
         assert!(check_columns(PublishFormat::Delta, &nested).unwrap_err().contains("\"times\""));
-        let spaced = [column(1, "a b", Kind::Int)];
+        let spaced = [column(1, "a b", ColumnType::Int)];
         assert!(check_columns(PublishFormat::Delta, &spaced).is_ok());
         assert!(check_columns(PublishFormat::Hudi, &spaced).unwrap_err().contains("`renamed`"));
-        assert!(check_columns(PublishFormat::Delta, &[column(1, "a", Kind::Int), column(2, "A", Kind::Int)]).is_err());
+        assert!(
+            check_columns(PublishFormat::Delta, &[column(1, "a", ColumnType::Int), column(2, "A", ColumnType::Int)])
+                .is_err()
+        );
     }
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
-use super::{Standing, location};
+use super::location;
+use super::log_position::LogPosition;
+use crate::catalog::metadata_file;
+use crate::catalog::mirror::{self, Mirror};
 use crate::config::{Config, MirrorSettings, TableName};
 use crate::error::{Error, ErrorKind, Result};
+use crate::storage::canonical_uri;
 use crate::table::Table;
-use crate::table::catalog::metadata_file;
-use crate::table::catalog::mirror::{self, Mirror};
-use crate::table::storage::canonical_uri;
 
 /// One connection to each mirror, made when a table first needs it.
 pub struct Mirrors {
@@ -59,7 +60,7 @@ async fn update(mirror: &dyn Mirror, settings: &MirrorSettings, table: &mut Tabl
         point(mirror, table).await?;
     }
     for &format in &settings.published {
-        if table.settings().publish.contains(&format) || Standing::read(table, format).await?.visible.is_some() {
+        if table.settings().publish.contains(&format) || LogPosition::read(table, format).await?.visible.is_some() {
             let name = TableName::new(&table.name.namespace, &format!("{}_{}", table.name.table, format.name()));
             mirror.describe(&name, format, &location(table, format), &table.columns()?).await?;
         }

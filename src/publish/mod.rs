@@ -8,53 +8,43 @@ pub mod audit;
 mod delta;
 mod fit;
 mod hudi;
+mod log_position;
 mod mirror;
 mod publisher;
 mod report;
 mod retain;
 mod target;
 
-pub use self::hudi::{spare_copies, spare_from_orphans};
+pub use self::hudi::archive::{spare_copies, spare_from_orphans};
+pub use self::log_position::LogPosition;
 pub use self::mirror::Mirrors;
 pub use self::publisher::{Progress, Publisher};
 pub use self::report::Publications;
 pub use self::retain::{after_expiry, before_expiry};
-use self::target::Stamp;
 use crate::clock;
 use crate::config::PublishFormat;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::table::Table;
 use crate::table::state::ancestry;
 
 /// Where readers of `format` open the table.
 pub fn location(table: &Table, format: PublishFormat) -> String {
     match format {
-        PublishFormat::Delta => delta::root(table).to_owned(),
+        PublishFormat::Delta => delta::log::root(table).to_owned(),
         PublishFormat::Hudi => table.hudi_directory(),
     }
 }
 
-/// How far a format's log has got.
-#[derive(Default)]
-pub struct Standing {
-    /// Frazil's newest version that readers can see,
-    visible: Option<Stamp>,
-    /// and one that is decided, but not written yet.
-    planned: Option<Stamp>,
-    /// Why no more can follow.
-    pub problem: Option<Error>,
-}
-
-impl Standing {
+impl LogPosition {
     pub async fn read(table: &Table, format: PublishFormat) -> Result<Self> {
         match format {
-            PublishFormat::Delta => delta::standing(table).await,
-            PublishFormat::Hudi => hudi::standing(table).await,
+            PublishFormat::Delta => delta::log::log_position(table).await,
+            PublishFormat::Hudi => hudi::stored::log_position(table).await,
         }
     }
 
     pub fn snapshot_id(&self) -> Option<i64> {
-        self.visible.as_ref().map(|stamp| stamp.snapshot_id)
+        self.visible.as_ref().map(|published| published.snapshot_id)
     }
 
     /// How many snapshots wait, and for how many seconds the oldest of them has.
@@ -65,11 +55,4 @@ impl Standing {
             .collect();
         (waiting.len(), waiting.last().map_or(0, |since_ms| (clock::now_ms() - since_ms).max(0).unsigned_abs() / 1000))
     }
-}
-
-fn another_writer(commit: &str, directory: &str) -> Error {
-    Error::stop(format!(
-        "another writer made {commit}, so publishing has stopped; write only to the Iceberg table. If nobody \
-         needs what that writer stored, delete {directory} to publish it anew"
-    ))
 }

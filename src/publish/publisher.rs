@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
+
 use super::delta::DeltaLog;
 use super::fit::{self, Fitness};
 use super::hudi::Timeline;
-use super::target::{Stamp, Target, pending};
+use super::target::{PublishedSnapshot, Target, pending};
 use crate::config::PublishFormat;
 use crate::error::Result;
 use crate::retry::Retries;
 use crate::table::{Change, Entry, Table, Writer};
-use async_trait::async_trait;
 
 pub enum Progress {
     Current,
@@ -31,10 +32,10 @@ impl Log {
         })
     }
 
-    fn stamp(&self) -> Option<&Stamp> {
+    fn published(&self) -> Option<&PublishedSnapshot> {
         match self {
-            Self::Delta(log) => log.stamp(),
-            Self::Hudi(timeline) => timeline.stamp(),
+            Self::Delta(log) => log.published(),
+            Self::Hudi(timeline) => timeline.published(),
         }
     }
 
@@ -80,17 +81,17 @@ impl Publisher {
         table.refresh().await?;
         // This fills the cache of manifests, most of which the earlier snapshots share.
         table.contents().await?;
-        if let Some(stamp) = log.stamp()
-            && let Some(snapshot) = table.metadata().snapshot_by_id(stamp.snapshot_id)
+        if let Some(published) = log.published()
+            && let Some(snapshot) = table.metadata().snapshot_by_id(published.snapshot_id)
         {
-            self.fitness = Fitness::proven(stamp.schema_id, &table.contents_of(Some(snapshot)).await?);
+            self.fitness = Fitness::proven(published.schema_id, &table.contents_of(Some(snapshot)).await?);
         }
         Ok(log)
     }
 
     /// None after a conflict. An earlier snapshot that cannot be published gets no version.
     async fn append_pending(&mut self, table: &Table, log: &mut Log) -> Result<Option<Progress>> {
-        let due = pending(table, log.stamp(), table.settings().publish.contains(&self.format))?;
+        let due = pending(table, log.published(), table.settings().publish.contains(&self.format))?;
         let count = due.len();
         for (at, (snapshot, schema)) in due.into_iter().enumerate() {
             let (target, is_head) = (Target::load(table, snapshot, schema).await?, at + 1 == count);

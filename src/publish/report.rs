@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Standing, location};
+use super::location;
+use super::log_position::LogPosition;
 use crate::config::{CatalogKind, Config, PublishFormat};
 use crate::observe::safe_line;
 use crate::table::Table;
@@ -31,16 +32,16 @@ impl Publications {
             return found;
         }
         for format in PublishFormat::ALL {
-            let standing = Standing::read(table, format).await;
-            if standing.as_ref().is_ok_and(|standing| standing.snapshot_id().is_some()) {
+            let log_position = LogPosition::read(table, format).await;
+            if log_position.as_ref().is_ok_and(|log_position| log_position.snapshot_id().is_some()) {
                 found.published.insert(format.name(), location(table, format));
             } else if !table.settings().publish.contains(&format) {
                 continue;
             }
-            let lag = match standing {
-                Ok(standing) => {
-                    let (snapshots, seconds) = standing.lag(table);
-                    let error = standing.problem.map(|problem| problem.to_string());
+            let lag = match log_position {
+                Ok(log_position) => {
+                    let (snapshots, seconds) = log_position.lag(table);
+                    let error = log_position.problem.map(|problem| problem.to_string());
                     Lag { snapshots: Some(snapshots), seconds: Some(seconds), error }
                 }
                 Err(error) => Lag { error: Some(safe_line(&error.to_string())), ..Lag::default() },

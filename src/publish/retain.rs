@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use iceberg::spec::SnapshotRef;
 
+use super::delta::log;
+use super::hudi::archive::archive;
+use super::log_position::LogPosition;
 use super::target::{MAX_CATCH_UP, descends_from};
-use super::{Standing, delta, hudi};
 use crate::config::{INTERNAL_NAMESPACE, PublishFormat};
 use crate::error::Result;
 use crate::table::Table;
@@ -22,12 +24,12 @@ fn horizon_ms(table: &Table, expired: &[SnapshotRef]) -> i64 {
 }
 
 /// The snapshots that a publisher may be at work on, also one that has not heard of a rollback yet.
-fn under_way(table: &Table, standing: &Standing) -> Vec<i64> {
+fn under_way(table: &Table, log_position: &LogPosition) -> Vec<i64> {
     // Twice what a publisher takes at once, and no more: a log that has stopped must not make the table grow.
     const LIMIT: usize = 2 * MAX_CATCH_UP;
     let metadata = table.metadata();
     let order = |snapshot: &SnapshotRef| (snapshot.sequence_number(), snapshot.timestamp_ms());
-    let is_published = |snapshot: &SnapshotRef| Some(snapshot.snapshot_id()) == standing.snapshot_id();
+    let is_published = |snapshot: &SnapshotRef| Some(snapshot.snapshot_id()) == log_position.snapshot_id();
     let published = ancestry(metadata, table.head()).find(|snapshot| is_published(snapshot)).map(order);
     let mut later: Vec<&SnapshotRef> =
         metadata.snapshots().filter(|snapshot| Some(order(snapshot)) > published).collect();
@@ -37,9 +39,10 @@ fn under_way(table: &Table, standing: &Standing) -> Vec<i64> {
     waiting.chain(later.into_iter().rev().take(LIMIT)).map(|snapshot| snapshot.snapshot_id()).collect()
 }
 
-fn needed(table: &Table, format: PublishFormat, standing: &Standing) -> Vec<i64> {
-    let mut needed = if table.settings().publish.contains(&format) { under_way(table, standing) } else { Vec::new() };
-    needed.extend(standing.visible.iter().chain(&standing.planned).map(|stamp| stamp.snapshot_id));
+fn needed(table: &Table, format: PublishFormat, log_position: &LogPosition) -> Vec<i64> {
+    let mut needed =
+        if table.settings().publish.contains(&format) { under_way(table, log_position) } else { Vec::new() };
+    needed.extend(log_position.visible.iter().chain(&log_position.planned).map(|published| published.snapshot_id));
     needed
 }
 
@@ -66,16 +69,17 @@ pub async fn before_expiry(table: &Table, mut due: BTreeSet<i64>) -> Result<Rele
     }
     let mut has_delta_log = false;
     for format in PublishFormat::ALL {
-        let standing = Standing::read(table, format).await?;
-        has_delta_log |= format == PublishFormat::Delta && standing.visible.is_some() && standing.problem.is_none();
-        for id in needed(table, format, &standing) {
+        let log_position = LogPosition::read(table, format).await?;
+        has_delta_log |=
+            format == PublishFormat::Delta && log_position.visible.is_some() && log_position.problem.is_none();
+        for id in needed(table, format, &log_position) {
             due.remove(&id);
         }
     }
     if has_delta_log {
         let expiring: Vec<SnapshotRef> =
             due.iter().filter_map(|id| table.metadata().snapshot_by_id(*id).cloned()).collect();
-        delta::forget(table, horizon_ms(table, &expiring)).await?;
+        log::forget(table, horizon_ms(table, &expiring)).await?;
     }
     Ok(Released { ids: due, head: table.head().map(|head| head.snapshot_id()) })
 }
@@ -85,5 +89,5 @@ pub async fn after_expiry(table: &Table, expired: &[SnapshotRef]) -> Result<()> 
     if table.name.namespace == INTERNAL_NAMESPACE {
         return Ok(());
     }
-    hudi::archive(table, horizon_ms(table, expired)).await
+    archive(table, horizon_ms(table, expired)).await
 }

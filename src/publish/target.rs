@@ -12,7 +12,7 @@ use crate::table::{Contents, Table, schema};
 pub const MAX_CATCH_UP: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct PublishedSnapshot {
     #[serde(rename = "icebergTableUuid")]
     pub table_uuid: String,
     #[serde(rename = "icebergSnapshotId")]
@@ -23,7 +23,7 @@ pub struct Stamp {
     pub schema_id: i32,
 }
 
-impl Stamp {
+impl PublishedSnapshot {
     /// A table that was dropped may have left its log at the same location.
     pub fn is_of(&self, table: &Table) -> bool {
         self.table_uuid == table.metadata().uuid().to_string()
@@ -36,26 +36,26 @@ pub struct Target {
     pub schema: SchemaRef,
     pub columns: Vec<Column>,
     pub contents: Contents,
-    pub stamp: Stamp,
+    pub published: PublishedSnapshot,
 }
 
 impl Target {
     pub async fn load(table: &Table, snapshot: SnapshotRef, schema: SchemaRef) -> Result<Self> {
         let is_head = table.head().is_some_and(|head| head.snapshot_id() == snapshot.snapshot_id());
         let contents = if is_head { table.contents().await? } else { table.contents_of(Some(&snapshot)).await? };
-        let stamp = Stamp {
+        let published = PublishedSnapshot {
             table_uuid: table.metadata().uuid().to_string(),
             snapshot_id: snapshot.snapshot_id(),
             timestamp_ms: snapshot.timestamp_ms(),
             schema_id: schema.schema_id(),
         };
-        Ok(Self { columns: schema::columns_of(&schema)?, snapshot, schema, contents, stamp })
+        Ok(Self { columns: schema::columns_of(&schema)?, snapshot, schema, contents, published })
     }
 
     /// Whether it has the same rows as the version before it.
-    pub fn keeps_rows_of(&self, previous: Option<&Stamp>) -> bool {
+    pub fn keeps_rows_of(&self, previous: Option<&PublishedSnapshot>) -> bool {
         self.snapshot.summary().operation == Operation::Replace
-            && previous.is_some_and(|stamp| self.snapshot.parent_snapshot_id() == Some(stamp.snapshot_id))
+            && previous.is_some_and(|published| self.snapshot.parent_snapshot_id() == Some(published.snapshot_id))
     }
 }
 
@@ -74,7 +74,11 @@ fn count_due(line: &[(i64, Option<i64>)], published: Option<i64>, follows: bool)
 }
 
 /// What to publish after `published`, oldest first. A log that `follows` the table gets a version for each snapshot.
-pub fn pending(table: &Table, published: Option<&Stamp>, follows: bool) -> Result<Vec<(SnapshotRef, SchemaRef)>> {
+pub fn pending(
+    table: &Table,
+    published: Option<&PublishedSnapshot>,
+    follows: bool,
+) -> Result<Vec<(SnapshotRef, SchemaRef)>> {
     let (metadata, current) = (table.metadata(), table.schema());
     let line: Vec<&SnapshotRef> = ancestry(metadata, table.head()).take(MAX_CATCH_UP).collect();
     let Some(&head) = line.first() else { return Ok(Vec::new()) };
@@ -84,8 +88,9 @@ pub fn pending(table: &Table, published: Option<&Stamp>, follows: bool) -> Resul
     let schema = if can_wait { own } else { current.clone() };
 
     let ids: Vec<_> = line.iter().map(|snapshot| (snapshot.snapshot_id(), snapshot.parent_snapshot_id())).collect();
-    let count = count_due(&ids, published.map(|stamp| stamp.snapshot_id), follows);
-    let has_schema = |stamp: &Stamp| [schema.schema_id(), current.schema_id()].contains(&stamp.schema_id);
+    let count = count_due(&ids, published.map(|published| published.snapshot_id), follows);
+    let has_schema =
+        |published: &PublishedSnapshot| [schema.schema_id(), current.schema_id()].contains(&published.schema_id);
     if count == 0 && published.is_some_and(has_schema) {
         return Ok(Vec::new());
     }

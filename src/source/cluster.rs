@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -10,8 +11,9 @@ use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Offset as Logical, TopicPartitionList};
 
+use super::kafka_client::{Context, KafkaClient};
 use super::native::topic_ids;
-use super::{Context, KafkaClient, Topic, Topics};
+use super::view::{Topic, Topics, View};
 use crate::change::{Offsets, TopicPartition};
 use crate::config::{Config, Start};
 use crate::error::{Error, Result};
@@ -23,7 +25,7 @@ const PINNED_START: &str = "frazil start";
 
 pub struct Cluster {
     pub client: KafkaClient,
-    pub(super) group: String,
+    pub group: String,
     pub consumer: Arc<BaseConsumer<Context>>,
     closing: Arc<AtomicBool>,
     poller: Option<JoinHandle<()>>,
@@ -32,7 +34,9 @@ pub struct Cluster {
 pub fn partition_list(partitions: impl IntoIterator<Item = (TopicPartition, Logical)>) -> TopicPartitionList {
     let mut list = TopicPartitionList::new();
     // Only a negative offset is refused, and none is ever stored.
-    partitions.into_iter().for_each(|(at, offset)| _ = list.add_partition_offset(&at.topic, at.partition, offset));
+    for (at, offset) in partitions {
+        let _ = list.add_partition_offset(&at.topic, at.partition, offset);
+    }
     list
 }
 
@@ -139,9 +143,9 @@ impl Cluster {
     /// Waits a little for the transactions that are open now. Returns the topics as they are then, and the ends of the
     /// partitions in which one is still open: readers of committed records see neither its records nor any after them.
     pub fn await_transactions(&self, mut topics: Topics) -> Result<(Topics, Offsets)> {
-        let view = super::View { topics: topics.clone(), ..super::View::default() };
+        let view = View { topics: topics.clone(), ..View::default() };
         let all: Vec<TopicPartition> = view.partitions(&topics.keys().cloned().collect()).map(|(at, _)| at).collect();
-        let eager = super::takeover::observer(self, &self.group, "read_uncommitted")?;
+        let eager = observer(self, &self.group, "read_uncommitted")?;
         let (ends, deadline) = (self.offsets_seen_by(&eager, &all, Logical::End)?, Instant::now() + TRANSACTION_WAIT);
         loop {
             let held = |at: &TopicPartition| topics.get(&at.topic)?.partitions.get(&at.partition).map(|held| held.end);
@@ -205,7 +209,9 @@ impl Cluster {
     pub fn commit(&self, offsets: &Offsets, pins_start: bool) -> bool {
         let list = partition_list(offsets.iter().map(|(at, offset)| (at, Logical::Offset(offset))));
         if pins_start {
-            list.elements().iter_mut().for_each(|element| element.set_metadata(PINNED_START));
+            for element in list.elements().iter_mut() {
+                element.set_metadata(PINNED_START);
+            }
         }
         self.consumer
             .commit(&list, CommitMode::Sync)
@@ -219,4 +225,24 @@ impl Drop for Cluster {
         self.closing.store(true, Relaxed);
         let _ = self.poller.take().map(JoinHandle::join);
     }
+}
+
+/// A client that reads a group's offsets, and neither joins it nor commits for it.
+pub fn observer(cluster: &Cluster, group: &str, isolation: &str) -> Result<BaseConsumer<Context>> {
+    let forced = [
+        ("group.id", group),
+        ("group.instance.id", ""),
+        ("group.protocol", "classic"),
+        ("group.remote.assignor", ""),
+        ("enable.auto.commit", "false"),
+        ("enable.auto.offset.store", "false"),
+        ("enable.partition.eof", "true"),
+        ("auto.offset.reset", "error"),
+        ("isolation.level", isolation),
+    ];
+    let defaults = [("fetch.wait.max.ms", "100"), ("queued.max.messages.kbytes", "2048")];
+    let observer: BaseConsumer<Context> = cluster.client.create(&defaults, &forced)?;
+    // OAUTHBEARER's first token is fetched by a poll.
+    let _ = observer.poll(Duration::from_millis(10));
+    Ok(observer)
 }

@@ -15,9 +15,10 @@ use tokio::sync::watch;
 
 use super::dump_line::{Place, describe, push_record};
 use super::fetch::Command;
-use super::inbox::Reading;
+use super::inbox::{Outbox, Reading};
 use super::usual_line::{Head, Unescaper};
-use super::{MAX_SAMPLE_BYTES, Outbox, Sampler, Source, View};
+use super::view::{Topic, View};
+use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, PackedRecords, Records, TopicPartition};
 use crate::config::{Config, Start, nearest};
 use crate::error::{Error, Result};
@@ -103,14 +104,14 @@ pub struct DumpSource {
 type Numbers = HashMap<i32, u32>;
 
 #[derive(Default)]
-struct Survey {
+struct FirstPass {
     /// Each partition's number in `partitions`; none for a topic that is not wanted.
     numbers: HashMap<String, Option<(Start, Numbers)>>,
     partitions: Vec<(TopicPartition, RoaringTreemap)>,
     timed_starts: Offsets,
 }
 
-impl Survey {
+impl FirstPass {
     /// The partition's number, unless the line is to be passed over.
     fn note(&mut self, place: &Place<'_>, config: &Config) -> Result<Option<u32>, String> {
         if !self.numbers.contains_key(&*place.topic) {
@@ -214,23 +215,23 @@ fn open_seekable(path: &Path) -> std::io::Result<File> {
 impl DumpSource {
     pub fn open(path: &Path, config: &Config) -> Result<Self> {
         let name = path.display().to_string();
-        let unreadable = |error: std::io::Error| Error::usage(format!("cannot read the dump {name}: {error}"));
-        let (file, lines, mut survey) =
-            (open_seekable(path).map_err(unreadable)?, tempfile::tempfile().map_err(unreadable)?, Survey::default());
+        let unreadable = |error: std::io::Error| Error::bad_setting(format!("cannot read the dump {name}: {error}"));
+        let (file, lines, mut first_pass) =
+            (open_seekable(path).map_err(unreadable)?, tempfile::tempfile().map_err(unreadable)?, FirstPass::default());
         let flaw =
-            survey.read(&file, config, std::io::BufWriter::with_capacity(64 << 10, &lines)).map_err(unreadable)?;
+            first_pass.read(&file, config, std::io::BufWriter::with_capacity(64 << 10, &lines)).map_err(unreadable)?;
         let mut view = View::default();
-        for (at, seen) in &survey.partitions {
+        for (at, seen) in &first_pass.partitions {
             let held = seen.min().unwrap_or(0).cast_signed()..seen.max().unwrap_or(0).cast_signed() + 1;
             view.topics.entry(at.topic.clone()).or_default().partitions.insert(at.partition, held);
             view.owned.insert(at.clone());
         }
         let flaw = flaw.map(|flaw| Error::stop(format!("{name} {flaw}. The lines before it were read")));
         if flaw.is_none() {
-            check_topics(config, &view, survey.numbers.keys())?;
+            check_topics(config, &view, first_pass.numbers.keys())?;
         }
         let (commands, requests) = mpsc::channel();
-        let numbers: BTreeMap<_, _> = survey.partitions.into_iter().map(|(at, _)| at).zip(0..).collect();
+        let numbers: BTreeMap<_, _> = first_pass.partitions.into_iter().map(|(at, _)| at).zip(0..).collect();
         let replayer = Replayer { name, requests, numbers: numbers.clone(), readings: BTreeMap::new(), rewind: false };
         let indexed = Arc::new(Indexed { file, lines: Lines(lines), numbers });
         let shared = indexed.clone();
@@ -239,7 +240,7 @@ impl DumpSource {
             indexed,
             view: watch::Sender::new(Arc::new(view)),
             commands,
-            timed_starts: survey.timed_starts,
+            timed_starts: first_pass.timed_starts,
             flaw,
         })
     }
@@ -249,10 +250,10 @@ impl DumpSource {
 fn check_topics<'a>(config: &Config, view: &View, all: impl Iterator<Item = &'a String>) -> Result<()> {
     if let Some(topic) = config.kafka.topics.iter().find(|topic| !view.topics.contains_key(topic.as_str())) {
         let hint = nearest(topic, all.map(String::as_str)).map(|near| format!("; did you mean {near}?"));
-        return Err(Error::usage(format!("the dump has no topic {topic}{}", hint.unwrap_or_default())));
+        return Err(Error::bad_setting(format!("the dump has no topic {topic}{}", hint.unwrap_or_default())));
     }
     if view.topics.is_empty() && config.kafka.topics_regex.is_some() {
-        return Err(Error::usage("the dump has no topic whose whole name matches `topics_regex`"));
+        return Err(Error::bad_setting("the dump has no topic whose whole name matches `topics_regex`"));
     }
     Ok(())
 }
@@ -320,7 +321,9 @@ impl Replayer {
                 self.rewind = false;
                 if let Err(error) = self.pass(file, lines) {
                     let cause = Error::stop(format!("cannot read the dump {} again: {error}", self.name));
-                    std::mem::take(&mut self.readings).into_values().for_each(|reading| reading.fail(cause.clone()));
+                    for reading in std::mem::take(&mut self.readings).into_values() {
+                        reading.fail(cause.clone());
+                    }
                 }
                 self.readings.values_mut().for_each(Reading::send);
             }
@@ -375,7 +378,9 @@ impl Replayer {
                         "{}, the line of {} offset {}: {problem}",
                         self.name, reading.at, line.offset
                     ));
-                    self.readings.remove(&line.partition).into_iter().for_each(|reading| reading.fail(cause.clone()));
+                    if let Some(reading) = self.readings.remove(&line.partition) {
+                        reading.fail(cause.clone());
+                    }
                 }
             }
             unsent += buffer.len();
@@ -409,7 +414,7 @@ impl Source for DumpSource {
         Ok(match start {
             Start::Earliest => Offsets::default(),
             Start::Group | Start::Connect => {
-                return Err(Error::usage("start = \"group\" needs Kafka; a dump has no consumer group"));
+                return Err(Error::bad_setting("start = \"group\" needs Kafka; a dump has no consumer group"));
             }
             Start::Latest | Start::TimeMs(_) => {
                 ends.iter().map(|(at, end)| (at.clone(), self.timed_starts.get(&at).unwrap_or(end))).collect()
@@ -417,7 +422,7 @@ impl Source for DumpSource {
         })
     }
 
-    async fn current(&self, _: &Arc<str>) -> Result<Option<super::Topic>> {
+    async fn current(&self, _: &Arc<str>) -> Result<Option<Topic>> {
         Ok(None)
     }
 }

@@ -13,14 +13,14 @@ use tokio::sync::watch;
 
 use super::cluster::{offsets_of, partition_list};
 use super::inbox::{CHUNK_BYTES, Reading};
-use super::kafka_client::classify;
-use super::{Context, KafkaClient, View};
-use crate::change::{Offset, TopicPartition};
+use super::kafka_client::{Context, KafkaClient, classify};
+use super::view::View;
+use crate::change::{Offset, Records, TopicPartition};
 use crate::config::Shares;
 use crate::error::{Error, ErrorKind, Result};
 
 /// How long a full table may hold up the others. Pausing throws away what is prefetched, so it is not done at once.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_AFTER: Duration = Duration::from_secs(2);
 /// What librdkafka keeps beside a message's own bytes.
 const BYTES_PER_MESSAGE: usize = 400;
@@ -92,7 +92,7 @@ pub fn plain_consumer(
     client.create(&defaults, &forced)
 }
 
-pub fn push_message(message: &BorrowedMessage<'_>, records: &mut crate::change::Records) {
+pub fn push_message(message: &BorrowedMessage<'_>, records: &mut Records) {
     records.push(
         message.offset(),
         message.timestamp().to_millis(),
@@ -121,7 +121,9 @@ impl Fetcher {
     pub fn run(mut self, commands: &Receiver<Command>) {
         let mut checked = Instant::now();
         while self.view.has_changed().is_ok() {
-            commands.try_iter().for_each(|command| self.obey(command));
+            for command in commands.try_iter() {
+                self.obey(command);
+            }
             if self.hold_back() {
                 std::thread::sleep(Duration::from_millis(1));
                 continue;
@@ -132,7 +134,9 @@ impl Fetcher {
                 self.pass_gaps();
                 checked = Instant::now();
             }
-            self.all().for_each(|partition| partition.reading.send());
+            for partition in self.all() {
+                partition.reading.send();
+            }
         }
     }
 
@@ -172,7 +176,9 @@ impl Fetcher {
                 match has_records {
                     Ok(false) => partition.reading.reach(end),
                     Ok(true) if partition.is_suspect => {
-                        self.remove(&at).into_iter().for_each(|own| self.obey(Command::Read(own.reading)))
+                        if let Some(own) = self.remove(&at) {
+                            self.obey(Command::Read(own.reading));
+                        }
                     }
                     Ok(true) => {}
                     Err(cause) => self.remove(&at).into_iter().for_each(|own| own.reading.fail(cause.clone())),
@@ -188,7 +194,7 @@ impl Fetcher {
             self.full_since = None;
             return self.all().next().is_some_and(|partition| partition.reading.outbox.are_all_full());
         }
-        if self.full_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+        if self.full_since.get_or_insert_with(Instant::now).elapsed() < TIMEOUT {
             return true;
         }
         let paused = partition_list(self.all().filter(is_full).map(|partition| {
@@ -252,13 +258,17 @@ impl Fetcher {
         if matches!(error, KafkaError::MessageConsumptionFatal(_)) {
             self.fail_all(&classify(error, &format!("Kafka: {error}")));
         } else if failure_of_partition(error).is_some() {
-            self.all().for_each(|partition| partition.is_suspect = true);
+            for partition in self.all() {
+                partition.is_suspect = true;
+            }
         }
     }
 
     fn fail_all(&mut self, cause: &Error) {
         let all: Vec<TopicPartition> = self.all().map(|partition| partition.reading.at.clone()).collect();
-        all.iter().filter_map(|at| self.remove(at)).for_each(|partition| partition.reading.fail(cause.clone()));
+        for partition in all.iter().filter_map(|at| self.remove(at)) {
+            partition.reading.fail(cause.clone());
+        }
     }
 
     /// A partition can end in offsets that hold no record: transaction markers, aborted records, or compacted ones.
@@ -292,9 +302,9 @@ impl Fetcher {
         if let Some((at, _, (from, to))) =
             stalled.filter(|_| self.probe.as_ref().is_none_or(std::thread::JoinHandle::is_finished))
         {
-            self.all()
-                .filter(|partition| partition.reading.at == at)
-                .for_each(|partition| partition.quiet_since = Instant::now());
+            for partition in self.all().filter(|partition| partition.reading.at == at) {
+                partition.quiet_since = Instant::now();
+            }
             let (client, commands) = (self.client.clone(), self.commands.clone());
             self.probe = Some(std::thread::spawn(move || {
                 if let Some(has_records) = probe(&client, &at, from) {

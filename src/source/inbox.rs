@@ -1,7 +1,8 @@
 //! The queue from a source's thread to a table, bounded in bytes by the source's own restraint.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::mpsc;
 
@@ -56,7 +57,9 @@ struct Charge(usize, [Arc<Queued>; 2]);
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.1.iter().for_each(|queued| _ = queued.bytes.fetch_sub(self.0, Relaxed));
+        for queued in self.1.iter() {
+            queued.bytes.fetch_sub(self.0, Relaxed);
+        }
     }
 }
 
@@ -75,7 +78,9 @@ pub struct Inbox {
 impl Outbox {
     pub fn send(&self, delivery: Delivery) {
         let charge = Charge(delivery.bytes(), [self.own.clone(), self.all.clone()]);
-        charge.1.iter().for_each(|queued| _ = queued.bytes.fetch_add(charge.0, Relaxed));
+        for queued in charge.1.iter() {
+            queued.bytes.fetch_add(charge.0, Relaxed);
+        }
         // A table that has stopped reads nothing more.
         let _ = self.sender.send((delivery, charge));
     }

@@ -9,9 +9,11 @@ use async_trait::async_trait;
 use rdkafka::consumer::Consumer;
 use tokio::sync::watch;
 
+use super::cluster::Cluster;
 use super::fetch::{Command, Fetcher, logical, plain_consumer, push_message};
-use super::inbox::Reading;
-use super::{Cluster, MAX_SAMPLE_BYTES, Outbox, Sampler, Source, Topics, View};
+use super::inbox::{Outbox, Reading};
+use super::view::{Topic, Topics, View};
+use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::config::{Config, Shares, Start};
 use crate::error::{Error, Result};
@@ -23,13 +25,13 @@ pub struct KafkaSource {
     cluster: Arc<Cluster>,
     view: watch::Receiver<Arc<View>>,
     commands: mpsc::Sender<Command>,
-    notes: mpsc::Sender<Note>,
-    keeper: Mutex<Option<std::thread::JoinHandle<()>>>,
+    notes: mpsc::Sender<MemberCommand>,
+    member: Mutex<Option<std::thread::JoinHandle<()>>>,
     /// The true ends of partitions in which an open transaction hides records.
     hidden_ends: Offsets,
 }
 
-enum Note {
+enum MemberCommand {
     Acknowledge(Offsets),
     PinStart(Offsets),
     Close,
@@ -52,22 +54,27 @@ impl KafkaSource {
             commands.clone(),
         )?;
         std::thread::spawn(move || fetcher.run(&requests));
-        let keeper =
-            Keeper { config, cluster: cluster.clone(), view, subscribed: BTreeSet::new(), unsent: Default::default() };
+        let member = GroupMember {
+            config,
+            cluster: cluster.clone(),
+            view,
+            subscribed: BTreeSet::new(),
+            unsent: Default::default(),
+        };
         Ok(Self {
             cluster,
             hidden_ends,
             view: watched,
             commands,
             notes,
-            keeper: Some(std::thread::spawn(move || keeper.run(&noted))).into(),
+            member: Some(std::thread::spawn(move || member.run(&noted))).into(),
         })
     }
 
     /// Commits the group's last offsets and leaves it, so that the others take over at once. It blocks.
     pub fn close(&self) {
-        let _ = self.notes.send(Note::Close);
-        let _ = self.keeper.lock().unwrap_or_else(PoisonError::into_inner).take().map(std::thread::JoinHandle::join);
+        let _ = self.notes.send(MemberCommand::Close);
+        let _ = self.member.lock().unwrap_or_else(PoisonError::into_inner).take().map(std::thread::JoinHandle::join);
     }
 }
 
@@ -107,7 +114,7 @@ impl Cluster {
 }
 
 /// Keeps the view and the subscription current, and commits the group's offsets.
-struct Keeper {
+struct GroupMember {
     config: Arc<Config>,
     cluster: Arc<Cluster>,
     view: watch::Sender<Arc<View>>,
@@ -116,17 +123,19 @@ struct Keeper {
     unsent: [Offsets; 2],
 }
 
-impl Keeper {
-    fn run(mut self, notes: &mpsc::Receiver<Note>) {
+impl GroupMember {
+    fn run(mut self, notes: &mpsc::Receiver<MemberCommand>) {
         let (mut ranges_at, mut topics_at) = (Instant::now(), Instant::now());
         loop {
             self.follow_group();
             match notes.recv_timeout(Duration::from_millis(50)) {
-                Ok(Note::Acknowledge(offsets)) => {
-                    offsets.iter().for_each(|(at, offset)| self.unsent[0].set(&at, offset))
+                Ok(MemberCommand::Acknowledge(offsets)) => {
+                    for (at, offset) in offsets.iter() {
+                        self.unsent[0].set(&at, offset);
+                    }
                 }
-                Ok(Note::PinStart(offsets)) => self.unsent[1].raise_to(&offsets),
-                Ok(Note::Close) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(MemberCommand::PinStart(offsets)) => self.unsent[1].raise_to(&offsets),
+                Ok(MemberCommand::Close) | Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {}
             }
             if ranges_at.elapsed() >= RANGES_EVERY {
@@ -218,7 +227,7 @@ impl Source for KafkaSource {
     }
 
     fn acknowledge(&self, offsets: Offsets) {
-        let _ = self.notes.send(Note::Acknowledge(offsets));
+        let _ = self.notes.send(MemberCommand::Acknowledge(offsets));
     }
 
     async fn resolve_start(&self, topic: &Arc<str>, start: Start) -> Result<Offsets> {
@@ -226,14 +235,13 @@ impl Source for KafkaSource {
         let cluster = self.cluster.clone();
         let offsets = tokio::task::spawn_blocking(move || cluster.resolve_start(&partitions, start)).await??;
         if start == Start::Latest {
-            let _ = self.notes.send(Note::PinStart(offsets.clone()));
+            let _ = self.notes.send(MemberCommand::PinStart(offsets.clone()));
         }
         Ok(offsets)
     }
 
-    async fn take_over(&self, handover: super::Handover) -> Result<Offsets> {
-        let cluster = self.cluster.clone();
-        tokio::task::spawn_blocking(move || super::takeover::take_over(&cluster, &handover)).await?
+    fn cluster(&self) -> Option<Arc<Cluster>> {
+        Some(self.cluster.clone())
     }
 
     async fn topic_id(&self, topic: &Arc<str>) -> Option<String> {
@@ -241,7 +249,7 @@ impl Source for KafkaSource {
         tokio::task::spawn_blocking(move || cluster.topic_ids(&[&topic]).remove(&*topic)).await.ok()?
     }
 
-    async fn current(&self, topic: &Arc<str>) -> Result<Option<super::Topic>> {
+    async fn current(&self, topic: &Arc<str>) -> Result<Option<Topic>> {
         let (cluster, topic) = (self.cluster.clone(), topic.clone());
         tokio::task::spawn_blocking(move || Ok(cluster.topics(|name| *name == *topic)?.remove(&topic))).await?
     }

@@ -11,7 +11,7 @@ use rdkafka::{ClientConfig, ClientContext};
 
 use crate::config::{KafkaSettings, Properties};
 use crate::error::{Error, ErrorKind, Result};
-use crate::table::http::{self, TokenSource};
+use crate::http::{self, TokenSource};
 
 /// Exactly-once delivery depends on these, so no setting changes them.
 const FIXED: [(&str, &str); 4] = [
@@ -34,10 +34,12 @@ impl KafkaClient {
         let mut properties = settings.properties.clone();
         let brokers = settings.brokers.clone().or(properties.remove("bootstrap.servers"));
         let brokers = brokers.ok_or_else(|| {
-            Error::usage("no brokers: pass --brokers HOST:PORT or set `kafka.brokers`, or read a dump with --from-file")
+            Error::bad_setting(
+                "no brokers: pass --brokers HOST:PORT or set `kafka.brokers`, or read a dump with --from-file",
+            )
         })?;
         if let Some((name, why)) = FIXED.iter().find(|(name, _)| properties.contains_key(*name)) {
-            return Err(Error::usage(format!("setting `kafka.properties`: {name} cannot be set; {why}")));
+            return Err(Error::bad_setting(format!("setting `kafka.properties`: {name} cannot be set; {why}")));
         }
         // librdkafka's own OIDC client needs libcurl, so the token is fetched here.
         let ca_file = properties.remove("https.ca.location").or_else(|| properties.get("ssl.ca.location").cloned());
@@ -50,13 +52,13 @@ impl KafkaClient {
             }
             (None, None, None, None) => None,
             _ => {
-                return Err(Error::usage(
+                return Err(Error::bad_setting(
                     "setting `kafka.properties`: OAUTHBEARER needs sasl.oauthbearer.token.endpoint.url, .client.id and .client.secret",
                 ));
             }
         };
         if take("extensions").is_some() {
-            return Err(Error::usage(
+            return Err(Error::bad_setting(
                 "setting `kafka.properties`: sasl.oauthbearer.extensions is not supported; use an API key with SASL PLAIN",
             ));
         }
@@ -88,9 +90,9 @@ impl KafkaClient {
         config.create_with_context(context).map_err(|error| match error {
             // The error's own display quotes the value.
             KafkaError::ClientConfig(_, description, name, _) => {
-                Error::usage(format!("setting `kafka.properties`, {name}: {description}"))
+                Error::bad_setting(format!("setting `kafka.properties`, {name}: {description}"))
             }
-            other => Error::usage(format!("setting `kafka.properties`: {other}")),
+            other => Error::bad_setting(format!("setting `kafka.properties`: {other}")),
         })
     }
 }

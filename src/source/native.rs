@@ -8,7 +8,7 @@ use rdkafka::bindings as native;
 use rdkafka::client::Client;
 use rdkafka::message::BorrowedMessage;
 
-use super::Context;
+use super::kafka_client::Context;
 
 const NO_ERROR: native::rd_kafka_resp_err_t = native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
 

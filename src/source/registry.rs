@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::change::{SchemaId, SchemaText};
 use crate::config::RegistrySettings;
 use crate::error::{Error, ErrorKind, Result};
-use crate::table::http::{self, Answer};
+use crate::http::{self, Answer};
 
 const MAX_REFERENCES: usize = 1000;
 

@@ -1,6 +1,6 @@
 //! A quick reader for dump lines exactly as kcat writes them. It gives up on any other, which `dump_line` then reads.
 
-use crate::change::Offset;
+use crate::change::{Offset, PackedRecords};
 
 const ONES: u64 = u64::MAX / 255;
 
@@ -99,7 +99,7 @@ impl Unescaper {
     }
 
     /// Adds the line's record, or nothing.
-    pub fn push(&mut self, head: &Head<'_>, records: &mut crate::change::PackedRecords) -> Option<()> {
+    pub fn push(&mut self, head: &Head<'_>, records: &mut PackedRecords) -> Option<()> {
         self.bytes.resize(self.bytes.len().max(head.rest.len() + 8), 0);
         self.used = 0;
         self.headers.clear();

@@ -10,7 +10,7 @@ use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::change::{Column, FoldMemory, Kind};
+use crate::change::{Column, ColumnType, FoldMemory};
 use crate::changelog::internal_name;
 use crate::config::TableName;
 use crate::error::{Error, Result};
@@ -34,12 +34,16 @@ struct Root {
 }
 
 /// All branches share it, since a new branch begins with the state of the one that it starts from.
-pub(super) fn name_of(main: &Table) -> TableName {
+pub fn name_of(main: &Table) -> TableName {
     internal_name(main, "main", "_state")
 }
 
 fn columns() -> [Column; 3] {
-    [Column::new("id", Kind::String), Column::new(SEQUENCE, Kind::Long), Column::new("json", Kind::String)]
+    [
+        Column::new("id", ColumnType::String),
+        Column::new(SEQUENCE, ColumnType::Long),
+        Column::new("json", ColumnType::String),
+    ]
 }
 
 /// An id is the sequence number of the main table's commit for which the row was written, and the hash of its JSON.
@@ -88,7 +92,7 @@ async fn read_root(main: &Table, table: &Table, id: &str) -> Result<Root> {
 /// The state with all of `fold` in it.
 pub async fn expand(main: &Table, mut state: State) -> Result<State> {
     let Some(id) = &state.fold_id else { return Ok(state) };
-    let table = super::load(main, &name_of(main)).await?.ok_or_else(|| missing(main))?;
+    let table = super::internal_table::load(main, &name_of(main)).await?.ok_or_else(|| missing(main))?;
     let Root { mut fold, early_deletes } = read_root(main, &table, id).await?;
     let rows = read(&table, &early_deletes.values().flatten().map(String::as_str).collect()).await?;
     for (topic, ids) in early_deletes {
@@ -110,7 +114,7 @@ pub async fn bound(main: &Table, mut state: State) -> Result<State> {
     if delete_count < MAX_INLINE_BYTES && serde_json::to_string(&state.fold)?.len() <= MAX_INLINE_BYTES {
         return Ok(state);
     }
-    let mut table = super::load_or_create(main, &name_of(main), &columns(), SEQUENCE).await?;
+    let mut table = super::internal_table::load_or_create(main, &name_of(main), &columns(), SEQUENCE).await?;
     let earlier = match previous.filter(|_| delete_count > DELETES_PER_ROW) {
         Some(id) => read_root(main, &table, &id).await?,
         None => Root::default(),
@@ -144,9 +148,9 @@ pub async fn bound(main: &Table, mut state: State) -> Result<State> {
 }
 
 /// Removes the files whose rows no snapshot of `main` names, and none can come to name.
-pub(super) async fn remove_unnamed(main: &Table, table: &mut Table) -> Result<()> {
+pub async fn remove_unnamed(main: &Table, table: &mut Table) -> Result<()> {
     let mut main = main.clone();
-    main.wake().await?;
+    main.reload_history().await?;
     let metadata = main.metadata();
     let summaries =
         metadata.snapshots().filter_map(|snapshot| snapshot.summary().additional_properties.get(SUMMARY_KEY));

@@ -11,7 +11,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Int32Arr
 use arrow::datatypes::{Int32Type, Int64Type};
 use hashbrown::{HashMap, HashSet};
 
-use crate::change::{Column, Event, Key, Kind, Offset, Offsets, Position, Stamp, TopicPartition};
+use crate::change::{Column, ColumnType, Event, Key, Offset, Offsets, Position, SourceOrder, TopicPartition};
 use crate::changelog::internal_name;
 use crate::config::TableName;
 use crate::error::{Error, Result};
@@ -28,7 +28,7 @@ const MAX_MERGE_FILES: usize = 16;
 pub struct LastEvent {
     pub at: TopicPartition,
     pub offset: Offset,
-    pub stamp: Stamp,
+    pub source_order: SourceOrder,
     pub is_deleted: bool,
     /// Offsets of another epoch mean something else.
     epoch: u32,
@@ -39,7 +39,7 @@ impl LastEvent {
     fn replaces(&self, other: &Self) -> bool {
         match self.epoch.cmp(&other.epoch) {
             std::cmp::Ordering::Equal if self.at == other.at => self.offset >= other.offset,
-            std::cmp::Ordering::Equal => !self.stamp.is_older_than(&other.stamp),
+            std::cmp::Ordering::Equal => !self.source_order.is_older_than(&other.source_order),
             order => order.is_gt(),
         }
     }
@@ -51,21 +51,21 @@ impl LastEvent {
     }
 }
 
-pub(super) fn name_of(main: &Table) -> TableName {
+pub fn name_of(main: &Table) -> TableName {
     internal_name(main, main.branch(), "_keys")
 }
 
 fn columns() -> [Column; 9] {
     [
-        ("key_high", Kind::Long),
-        ("key_low", Kind::Long),
-        ("topic", Kind::String),
-        ("partition", Kind::Int),
-        ("offset", Kind::Long),
-        (SOURCE_TS, Kind::Long),
-        ("position", Kind::Binary),
-        ("deleted", Kind::Boolean),
-        ("epoch", Kind::Long),
+        ("key_high", ColumnType::Long),
+        ("key_low", ColumnType::Long),
+        ("topic", ColumnType::String),
+        ("partition", ColumnType::Int),
+        ("offset", ColumnType::Long),
+        (SOURCE_TS, ColumnType::Long),
+        ("position", ColumnType::Binary),
+        ("deleted", ColumnType::Boolean),
+        ("epoch", ColumnType::Long),
     ]
     .map(|(name, kind)| Column::new(name, kind))
 }
@@ -81,8 +81,8 @@ fn to_arrays(rows: &[(Key, LastEvent)]) -> Vec<ArrayRef> {
         Arc::new(StringArray::from_iter_values(events().map(|event| &event.at.topic))),
         Arc::new(Int32Array::from_iter_values(events().map(|event| event.at.partition))),
         longs(|(_, event)| event.offset),
-        longs(|(_, event)| event.stamp.ts_ms),
-        Arc::new(events().map(|event| event.stamp.position.map(Position::to_bytes)).collect::<BinaryArray>()),
+        longs(|(_, event)| event.source_order.ts_ms),
+        Arc::new(events().map(|event| event.source_order.position.map(Position::to_bytes)).collect::<BinaryArray>()),
         Arc::new(events().map(|event| Some(event.is_deleted)).collect::<BooleanArray>()),
         longs(|(_, event)| event.epoch.into()),
     ]
@@ -119,7 +119,7 @@ impl Rows {
                         partition: arrays[3].as_primitive::<Int32Type>().value(row),
                     },
                     offset: long(4, row),
-                    stamp: Stamp {
+                    source_order: SourceOrder {
                         ts_ms: long(5, row),
                         position: Position::from_bytes(arrays[6].as_binary::<i32>().value(row)),
                     },
@@ -155,8 +155,8 @@ impl<'a> PositionWriter<'a> {
 
     /// A partition's events come in the order of their offsets.
     pub async fn add(&mut self, key: Key, event: &Event) -> Result<()> {
-        let (at, offset, stamp) = (event.at.clone(), event.offset, event.stamp());
-        let last = LastEvent { at, offset, stamp, is_deleted: !event.op.writes_row(), epoch: self.epoch };
+        let (at, offset, source_order) = (event.at.clone(), event.offset, event.source_order());
+        let last = LastEvent { at, offset, source_order, is_deleted: !event.op.writes_row(), epoch: self.epoch };
         self.keys.entry(key).or_insert_with(|| last.clone()).keep_last(last);
         if self.keys.len() >= self.max_keys { self.write_file().await } else { Ok(()) }
     }
@@ -165,7 +165,7 @@ impl<'a> PositionWriter<'a> {
         let (table, files) = match &mut self.written {
             Some(written) => written,
             none => none.insert((
-                super::load_or_create(self.main, &name_of(self.main), &columns(), SOURCE_TS).await?,
+                super::internal_table::load_or_create(self.main, &name_of(self.main), &columns(), SOURCE_TS).await?,
                 Vec::new(),
             )),
         };
@@ -195,7 +195,7 @@ pub async fn last_events(
     cut: &Offsets,
 ) -> Result<HashMap<Key, LastEvent>> {
     let mut found: HashMap<Key, LastEvent> = HashMap::new();
-    let Some(table) = super::load(main, &name_of(main)).await? else { return Ok(found) };
+    let Some(table) = super::internal_table::load(main, &name_of(main)).await? else { return Ok(found) };
     let (contents, time_id, epoch) =
         (table.contents().await?, table.schema().field_id_by_name(SOURCE_TS), main.state()?.epoch);
     let is_recent = |file: &&Arc<Entry>| {
@@ -220,7 +220,7 @@ fn merge_count(rows: &[u64]) -> usize {
 }
 
 /// Merges files of like size into one with a row for each key.
-pub(super) async fn merge(table: &mut Table) -> Result<()> {
+pub async fn merge(table: &mut Table) -> Result<()> {
     let mut inputs: Vec<Arc<Entry>> = table.contents().await?.data().cloned().collect();
     inputs.sort_by_key(|file| file.rows());
     inputs.truncate(merge_count(&inputs.iter().map(|file| file.rows()).collect::<Vec<_>>()));

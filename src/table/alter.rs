@@ -2,12 +2,13 @@
 
 use iceberg::spec::Schema;
 
+use super::Table;
+use super::commit::Change;
 use super::evolve::Evolution;
 use super::profile::identifier_names;
 use super::schema::{SchemaBuilder, can_identify};
 use super::type_rewrite::TypeRewrite;
-use super::{Change, Table};
-use crate::change::{Column, Kind};
+use crate::change::{Column, ColumnType};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
 
@@ -31,9 +32,9 @@ pub fn fits_no_type(column: &str) -> Error {
 pub fn check_version(columns: &[Column], is_version_3: bool) -> Result<()> {
     match columns
         .iter()
-        .find(|column| column.kind.contains(&|kind| matches!(kind, Kind::Timestamp { nanos: true, .. })))
+        .find(|column| column.kind.contains(&|kind| matches!(kind, ColumnType::Timestamp { nanos: true, .. })))
     {
-        Some(column) if !is_version_3 => Err(Error::usage(format!(
+        Some(column) if !is_version_3 => Err(Error::bad_setting(format!(
             "column {:?}: `types.nanoseconds` needs table version 3; set deletes = \"vector\"",
             column.name
         ))),
@@ -49,7 +50,7 @@ impl Table {
         settings: &TableSettings,
         nullable: &(dyn Fn(&str) -> bool + Sync),
     ) -> Result<Altered> {
-        check_version(&evolution.columns, self.has_lineage())?;
+        check_version(&evolution.columns, self.is_version_3())?;
         let renamed = |name: &String| {
             if self.schema().field_by_name(name).is_some() {
                 settings.renamed.get(name).unwrap_or(name).clone()
@@ -129,7 +130,7 @@ impl Table {
 
     /// The schema and the rewritten files arrive in one commit, so no reader sees the column empty.
     async fn rewrite_as(&mut self, schema: Schema, evolution: &Evolution, settings: &TableSettings) -> Result<Altered> {
-        tracing::info!(
+        tracing::info!(table = %self.name,
             "table {}: rewriting its files, since a column changed in a way that metadata alone cannot",
             self.name
         );
@@ -140,11 +141,11 @@ impl Table {
 }
 
 fn count_ids(columns: &[Column]) -> usize {
-    fn inside(kind: &Kind) -> usize {
+    fn inside(kind: &ColumnType) -> usize {
         match kind {
-            Kind::Struct(fields) => count_ids(fields),
-            Kind::List(element) => 1 + inside(element),
-            Kind::Map(key, value) => 2 + inside(key) + inside(value),
+            ColumnType::Struct(fields) => count_ids(fields),
+            ColumnType::List(element) => 1 + inside(element),
+            ColumnType::Map(key, value) => 2 + inside(key) + inside(value),
             _ => 0,
         }
     }

@@ -9,9 +9,12 @@ use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Schema, St
 use roaring::{RoaringBitmap, RoaringTreemap};
 use serde_json::json;
 
+use super::Table;
+use super::edit::NewFile;
+use super::manifests::Entry;
+use super::read::{FileReader, Selection};
 use super::schema::column_of;
 use super::write::FileWriter;
-use super::{Entry, FileReader, NewFile, Selection, Table};
 use crate::change::Column;
 use crate::clock;
 use crate::error::{Error, Result};
@@ -38,7 +41,7 @@ pub async fn write_positions(table: &Table, mut deletes: Vec<Positions<'_>>) -> 
     }
     let target = (deletes.len() == 1).then(|| first.path().to_owned());
     writer
-        .close(table, first.scope.spec_id, first.file.partition(), |file| _ = file.referenced_data_file(target))
+        .close(table, first.partition_key.spec_id, first.file.partition(), |file| _ = file.referenced_data_file(target))
         .await
         .map(Some)
 }
@@ -118,12 +121,12 @@ pub async fn write_vectors(table: &Table, deletes: &[Positions<'_>]) -> Result<V
             .file_size_in_bytes(size)
             .record_count(positions.len());
         file.partition(data.file.partition().clone())
-            .partition_spec_id(data.scope.spec_id)
+            .partition_spec_id(data.partition_key.spec_id)
             .referenced_data_file(Some(data.path().to_owned()));
         file.content_offset(Some(offset)).content_size_in_bytes(Some(length));
         Ok(NewFile {
             file: file.build().map_err(Error::stop)?,
-            spec_id: data.scope.spec_id,
+            spec_id: data.partition_key.spec_id,
             started_ms,
             sequence: None,
         })

@@ -7,6 +7,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPrope
 use parquet::schema::types::ColumnPath;
 
 use super::Table;
+use super::profile::CHANGELOG_OF;
 
 fn path_of(field: &Field) -> ColumnPath {
     ColumnPath::new(vec![field.name().clone()])
@@ -66,7 +67,7 @@ pub fn writer_properties(table: &Table, fields: &[Field], content: DataContentTy
         builder = builder.set_data_page_size_limit(bytes);
     }
     for field in fields {
-        if table.metadata().properties().contains_key(super::profile::CHANGELOG_OF) {
+        if table.metadata().properties().contains_key(CHANGELOG_OF) {
             builder = for_changelog(builder, table, field);
         }
         let flag = |name: &str| table.property::<bool>(&format!("write.parquet.{name}.column.{}", field.name()));

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use roaring::RoaringBitmap;
 
+use super::Table;
+use super::manifests::{Entry, PartitionKey};
+use super::read::{FileReader, Selection};
 use super::schema::column_of;
-use super::{Entry, FileReader, Scope, Selection, Table};
 use crate::change::{Column, Key, hash_keys};
 use crate::error::{Error, Result};
 
@@ -13,7 +15,7 @@ use crate::error::{Error, Result};
 const BYTES_PER_KEY: u64 = 50;
 
 /// For each set of columns and each partition (none: all), the newest sequence number that deletes a key.
-pub type DeletedKeys = BTreeMap<Vec<i32>, HashMap<Option<Scope>, hashbrown::HashMap<Key, i64>>>;
+pub type DeletedKeys = BTreeMap<Vec<i32>, HashMap<Option<PartitionKey>, hashbrown::HashMap<Key, i64>>>;
 
 /// One part of the deleted keys, where all of them would not fit in memory.
 #[derive(Clone, Copy)]
@@ -30,7 +32,7 @@ impl Pass {
 }
 
 pub fn is_global(table: &Table, delete: &Entry) -> bool {
-    table.metadata().partition_spec_by_id(delete.scope.spec_id).is_some_and(|spec| spec.is_unpartitioned())
+    table.metadata().partition_spec_by_id(delete.partition_key.spec_id).is_some_and(|spec| spec.is_unpartitioned())
 }
 
 /// A column that an equality delete names may have been dropped since.
@@ -50,8 +52,11 @@ pub async fn read_keys(table: &Table, delete: &Entry, pass: Pass, keys: &mut Del
         .filter(|ids| !ids.is_empty())
         .ok_or_else(|| Error::stop(format!("{} names no equality columns", delete.path())))?;
     let mut reader = FileReader::open(table, delete, &equality_columns(table, &ids)?, Selection::All).await?;
-    let deleted =
-        keys.entry(ids).or_default().entry((!is_global(table, delete)).then(|| delete.scope.clone())).or_default();
+    let deleted = keys
+        .entry(ids)
+        .or_default()
+        .entry((!is_global(table, delete)).then(|| delete.partition_key.clone()))
+        .or_default();
     while let Some(arrays) = reader.next().await? {
         for key in hash_keys(&arrays, arrays[0].len()).into_iter().filter(|key| key.1 % pass.count == pass.number) {
             let newest = deleted.entry(key).or_default();
@@ -65,7 +70,10 @@ pub async fn read_keys(table: &Table, delete: &Entry, pass: Pass, keys: &mut Del
 pub async fn probe(table: &Table, data: &Entry, keys: &DeletedKeys) -> Result<RoaringBitmap> {
     let mut deleted = RoaringBitmap::new();
     for (ids, by_scope) in keys {
-        let sets: Vec<_> = [None, Some(data.scope.clone())].iter().filter_map(|scope| by_scope.get(scope)).collect();
+        let sets: Vec<_> = [None, Some(data.partition_key.clone())]
+            .iter()
+            .filter_map(|partition_key| by_scope.get(partition_key))
+            .collect();
         let mut reader = FileReader::open(table, data, &equality_columns(table, ids)?, Selection::All).await?;
         let mut positions = 0..;
         while let Some(arrays) = reader.next().await? {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::change::{Certainty, Column, Kind};
+use crate::change::{Column, ColumnType, TypeSource};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -44,7 +44,7 @@ impl Evolution {
     }
 
     /// Makes room for `incoming`, or changes nothing. `inexact` names the inferred columns whose whole numbers no double holds.
-    pub fn admit(&mut self, incoming: &[Column], inexact: &BTreeSet<String>) -> Result<()> {
+    pub fn widen_for(&mut self, incoming: &[Column], inexact: &BTreeSet<String>) -> Result<()> {
         let places: HashMap<&str, usize> =
             self.columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
         let (mut changed, mut rewrites) = (Vec::new(), false);
@@ -54,16 +54,16 @@ impl Evolution {
                 continue;
             };
             let own = &self.columns[at];
-            let merged = match (own.certainty, column.certainty, widen(&own.kind, &column.kind)) {
-                (Certainty::Inferred, Certainty::Inferred, _) => {
+            let merged = match (own.type_source, column.type_source, widen(&own.kind, &column.kind)) {
+                (TypeSource::Inferred, TypeSource::Inferred, _) => {
                     regrown(own, own.kind.grown(&column.kind, !inexact.contains(&own.name)), &mut rewrites)
                 }
-                (_, Certainty::Configured, Some(kind)) if kind == column.kind => {
-                    Column { kind, certainty: Certainty::Declared, ..own.clone() }
+                (_, TypeSource::Configured, Some(kind)) if kind == column.kind => {
+                    Column { kind, type_source: TypeSource::Declared, ..own.clone() }
                 }
-                (_, Certainty::Configured, _) | (Certainty::Inferred, _, None) => {
-                    rewrites |= own.id.is_some() && own.kind != Kind::Unknown;
-                    Column { certainty: Certainty::Declared, ..without_ids(column) }
+                (_, TypeSource::Configured, _) | (TypeSource::Inferred, _, None) => {
+                    rewrites |= own.id.is_some() && own.kind != ColumnType::Unknown;
+                    Column { type_source: TypeSource::Declared, ..without_ids(column) }
                 }
                 (.., Some(kind)) => Column { kind, ..own.clone() },
                 (.., None) => return Err(incompatible(own, column)),
@@ -90,12 +90,12 @@ fn incompatible(own: &Column, incoming: &Column) -> Error {
         ));
     }
     let suggested = match (from, to) {
-        (Kind::Decimal { precision: p1, scale: s1 }, Kind::Decimal { precision: p2, scale: s2 })
+        (ColumnType::Decimal { precision: p1, scale: s1 }, ColumnType::Decimal { precision: p2, scale: s2 })
             if (p1 - s1).max(p2 - s2) + s1.max(s2) <= 38 =>
         {
-            Kind::Decimal { precision: (p1 - s1).max(p2 - s2) + s1.max(s2), scale: *s1.max(s2) }
+            ColumnType::Decimal { precision: (p1 - s1).max(p2 - s2) + s1.max(s2), scale: *s1.max(s2) }
         }
-        _ => Kind::String,
+        _ => ColumnType::String,
     };
     Error::stop(format!(
         "{change}; set the table's column_types = {{ {name:?} = \"{suggested}\" }}, or another type that holds both, to rewrite the column"
@@ -103,21 +103,25 @@ fn incompatible(own: &Column, incoming: &Column) -> Error {
 }
 
 /// The type that holds both, if Iceberg can get there from `own` without touching a file.
-fn widen(own: &Kind, incoming: &Kind) -> Option<Kind> {
+fn widen(own: &ColumnType, incoming: &ColumnType) -> Option<ColumnType> {
     Some(match (own, incoming) {
-        (_, Kind::Unknown) | (Kind::Long, Kind::Int) | (Kind::Double, Kind::Float) => own.clone(),
-        (Kind::Int, Kind::Long) | (Kind::Float, Kind::Double) => incoming.clone(),
-        (Kind::Decimal { precision, scale }, Kind::Decimal { precision: other, scale: other_scale })
+        (_, ColumnType::Unknown) | (ColumnType::Long, ColumnType::Int) | (ColumnType::Double, ColumnType::Float) => {
+            own.clone()
+        }
+        (ColumnType::Int, ColumnType::Long) | (ColumnType::Float, ColumnType::Double) => incoming.clone(),
+        (ColumnType::Decimal { precision, scale }, ColumnType::Decimal { precision: other, scale: other_scale })
             if other_scale <= scale =>
         {
             let precision = (*precision).max(other + (scale - other_scale));
-            (precision <= 38).then_some(Kind::Decimal { precision, scale: *scale })?
+            (precision <= 38).then_some(ColumnType::Decimal { precision, scale: *scale })?
         }
-        (Kind::List(own), Kind::List(other)) => Kind::List(Box::new(widen(own, other)?)),
-        (Kind::Map(key, own), Kind::Map(other_key, other)) if widen(key, other_key).as_ref() == Some(key) => {
-            Kind::Map(key.clone(), Box::new(widen(own, other)?))
+        (ColumnType::List(own), ColumnType::List(other)) => ColumnType::List(Box::new(widen(own, other)?)),
+        (ColumnType::Map(key, own), ColumnType::Map(other_key, other))
+            if widen(key, other_key).as_ref() == Some(key) =>
+        {
+            ColumnType::Map(key.clone(), Box::new(widen(own, other)?))
         }
-        (Kind::Struct(own), Kind::Struct(others)) => {
+        (ColumnType::Struct(own), ColumnType::Struct(others)) => {
             let mut fields = own.clone();
             for other in others {
                 match fields.iter_mut().find(|field| field.name == other.name) {
@@ -125,7 +129,7 @@ fn widen(own: &Kind, incoming: &Kind) -> Option<Kind> {
                     None => fields.push(without_ids(other)),
                 }
             }
-            Kind::Struct(fields)
+            ColumnType::Struct(fields)
         }
         _ if own == incoming => own.clone(),
         _ => return None,
@@ -133,15 +137,17 @@ fn widen(own: &Kind, incoming: &Kind) -> Option<Kind> {
 }
 
 /// An inferred column at its grown type. Each named field whose own type changed takes a new id.
-fn regrown(own: &Column, grown: Kind, rewrites: &mut bool) -> Column {
-    fn keeping_ids(own: &Kind, grown: &Kind, rewrites: &mut bool) -> Option<Kind> {
+fn regrown(own: &Column, grown: ColumnType, rewrites: &mut bool) -> Column {
+    fn keeping_ids(own: &ColumnType, grown: &ColumnType, rewrites: &mut bool) -> Option<ColumnType> {
         match (own, grown) {
-            (Kind::List(own), Kind::List(grown)) => Some(Kind::List(Box::new(keeping_ids(own, grown, rewrites)?))),
-            (Kind::Struct(own), Kind::Struct(grown)) => {
+            (ColumnType::List(own), ColumnType::List(grown)) => {
+                Some(ColumnType::List(Box::new(keeping_ids(own, grown, rewrites)?)))
+            }
+            (ColumnType::Struct(own), ColumnType::Struct(grown)) => {
                 let field = |(at, field): (usize, &Column)| {
                     own.get(at).map_or_else(|| without_ids(field), |own| regrown(own, field.kind.clone(), rewrites))
                 };
-                Some(Kind::Struct(grown.iter().enumerate().map(field).collect()))
+                Some(ColumnType::Struct(grown.iter().enumerate().map(field).collect()))
             }
             _ => (own == grown).then(|| own.clone()),
         }
@@ -149,49 +155,50 @@ fn regrown(own: &Column, grown: Kind, rewrites: &mut bool) -> Column {
     match keeping_ids(&own.kind, &grown, rewrites) {
         Some(kind) => Column { kind, ..own.clone() },
         None => {
-            *rewrites |= own.id.is_some() && own.kind != Kind::Unknown;
+            *rewrites |= own.id.is_some() && own.kind != ColumnType::Unknown;
             without_ids(&Column { kind: grown, ..own.clone() })
         }
     }
 }
 
 pub fn without_ids(column: &Column) -> Column {
-    fn strip(kind: &Kind) -> Kind {
+    fn strip(kind: &ColumnType) -> ColumnType {
         match kind {
-            Kind::Struct(fields) => Kind::Struct(fields.iter().map(without_ids).collect()),
-            Kind::List(element) => Kind::List(Box::new(strip(element))),
-            Kind::Map(key, value) => Kind::Map(Box::new(strip(key)), Box::new(strip(value))),
+            ColumnType::Struct(fields) => ColumnType::Struct(fields.iter().map(without_ids).collect()),
+            ColumnType::List(element) => ColumnType::List(Box::new(strip(element))),
+            ColumnType::Map(key, value) => ColumnType::Map(Box::new(strip(key)), Box::new(strip(value))),
             other => other.clone(),
         }
     }
-    let certainty = if column.certainty == Certainty::Inferred { Certainty::Inferred } else { Certainty::Declared };
-    Column { name: column.name.clone(), kind: strip(&column.kind), certainty, id: None }
+    let type_source =
+        if column.type_source == TypeSource::Inferred { TypeSource::Inferred } else { TypeSource::Declared };
+    Column { name: column.name.clone(), kind: strip(&column.kind), type_source, id: None }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn admit(own: Column, incoming: Column) -> Result<Evolution> {
+    fn widen_for(own: Column, incoming: Column) -> Result<Evolution> {
         let mut evolution = Evolution::new(vec![Column { id: Some(1), ..own }], &BTreeMap::new());
-        evolution.admit(&[incoming], &BTreeSet::new()).map(|()| evolution)
+        evolution.widen_for(&[incoming], &BTreeSet::new()).map(|()| evolution)
     }
 
     #[test]
     fn a_declared_type_widens_and_never_narrows() {
-        for (own, incoming) in [(Kind::Int, Kind::Long), (Kind::Long, Kind::Int)] {
-            let evolution = admit(Column::new("n", own), Column::new("n", incoming)).unwrap();
+        for (own, incoming) in [(ColumnType::Int, ColumnType::Long), (ColumnType::Long, ColumnType::Int)] {
+            let evolution = widen_for(Column::new("n", own), Column::new("n", incoming)).unwrap();
             assert_eq!(
                 (&evolution.columns[0].kind, evolution.columns[0].id, evolution.rewrites),
-                (&Kind::Long, Some(1), false)
+                (&ColumnType::Long, Some(1), false)
             );
         }
     }
 
     #[test]
     fn an_impossible_change_names_both_types_and_the_setting() {
-        let decimal = |precision, scale| Column::new("price", Kind::Decimal { precision, scale });
-        let message = admit(decimal(6, 2), decimal(6, 3)).unwrap_err().to_string();
+        let decimal = |precision, scale| Column::new("price", ColumnType::Decimal { precision, scale });
+        let message = widen_for(decimal(6, 2), decimal(6, 3)).unwrap_err().to_string();
         assert!(
             message.contains("from decimal(6,2) to decimal(6,3)")
                 && message.contains(r#"{ "price" = "decimal(7,3)" }"#),
@@ -201,11 +208,11 @@ mod tests {
 
     #[test]
     fn an_outgrown_guess_takes_a_new_id_and_rewrites_only_values() {
-        for (own, rewrites) in [(Kind::Unknown, false), (Kind::Long, true)] {
-            let evolution = admit(Column::inferred("n", own), Column::inferred("n", Kind::Double)).unwrap();
+        for (own, rewrites) in [(ColumnType::Unknown, false), (ColumnType::Long, true)] {
+            let evolution = widen_for(Column::inferred("n", own), Column::inferred("n", ColumnType::Double)).unwrap();
             assert_eq!(
                 (&evolution.columns[0].kind, evolution.columns[0].id, evolution.rewrites),
-                (&Kind::Double, None, rewrites)
+                (&ColumnType::Double, None, rewrites)
             );
         }
     }

@@ -87,12 +87,14 @@ impl Table {
     }
 
     /// Where a claim fails, the file gets a plain name, and publishing copies it later.
-    pub(super) async fn path_for_rows(&self) -> String {
+    pub async fn path_for_rows(&self) -> String {
         if self.settings().publish.contains(&PublishFormat::Hudi) {
             match self.claim().await {
                 Ok(Some(file)) => return format!("{}/{file}", self.hudi_directory()),
                 Ok(None) => {}
-                Err(error) => tracing::debug!("table {}: a file gets no name for Hudi: {error}", self.name),
+                Err(error) => {
+                    tracing::debug!(table = %self.name, "table {}: a file gets no name for Hudi: {error}", self.name)
+                }
             }
         }
         self.new_data_path(".parquet")

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
+use super::Table;
 use super::delete_files::{read_positions, read_vector};
 use super::equality::{DeletedKeys, Pass, is_global, probe, read_keys};
-use super::{Contents, Entry, FileReader, Scope, Selection, Table};
+use super::manifests::{Contents, Entry, PartitionKey};
+use super::read::{FileReader, Selection};
 use crate::change::Column;
 use crate::config::DeleteFormat;
 use crate::error::Result;
@@ -41,7 +43,7 @@ pub struct LiveRows {
     pub files: BTreeMap<Slot, LiveFile>,
     pub deletes: Vec<Arc<Entry>>,
     slots: HashMap<String, Slot>,
-    by_scope: HashMap<Scope, Vec<Slot>>,
+    by_scope: HashMap<PartitionKey, Vec<Slot>>,
     next_slot: u32,
 }
 
@@ -63,8 +65,8 @@ impl LiveRows {
         self.advance_some(table, contents, &|_| true).await
     }
 
-    pub fn in_scope(&self, scope: &Scope) -> &[Slot] {
-        self.by_scope.get(scope).map_or(&[], Vec::as_slice)
+    pub fn in_scope(&self, partition_key: &PartitionKey) -> &[Slot] {
+        self.by_scope.get(partition_key).map_or(&[], Vec::as_slice)
     }
 
     /// Follows a commit of the caller's own, which knows the positions that it deleted.
@@ -95,10 +97,12 @@ impl LiveRows {
                     (Slot(self.next_slot), RoaringBitmap::new())
                 }
             };
-            self.by_scope.entry(entry.scope.clone()).or_default().push(slot);
+            self.by_scope.entry(entry.partition_key.clone()).or_default().push(slot);
             self.files.insert(slot, LiveFile { entry, deleted });
         }
-        before.values().for_each(|gone| _ = self.slots.remove(gone.entry.path()));
+        for gone in before.values() {
+            self.slots.remove(gone.entry.path());
+        }
         added
     }
 
@@ -108,7 +112,7 @@ impl LiveRows {
         let mut slots = match delete.target() {
             Some(path) if !is_equality => self.slot_of(&path).into_iter().collect(),
             _ if is_equality && is_global(table, delete) => self.files.keys().copied().collect(),
-            _ => self.in_scope(&delete.scope).to_vec(),
+            _ => self.in_scope(&delete.partition_key).to_vec(),
         };
         slots.retain(|slot| self.files[slot].entry.sequence + i64::from(is_equality) <= delete.sequence);
         slots
@@ -184,7 +188,9 @@ impl LiveRows {
             }
         }
         if !revived.is_empty() {
-            revived.iter().for_each(|(path, _)| _ = self.slots.remove(path));
+            for (path, _) in revived.iter() {
+                self.slots.remove(path);
+            }
             self.files.retain(|_, file| self.slots.contains_key(file.entry.path()));
             self.set_files(data);
             for (path, positions) in revived {

@@ -10,8 +10,10 @@ use iceberg::spec::{
     SchemaRef, Struct, StructType, UNASSIGNED_SEQUENCE_NUMBER,
 };
 
+use super::Table;
+use super::edit::{Edit, NewFile};
 use super::manifests::{Contents, Entries, Entry, FileId, inherit};
-use super::{Edit, Table, metadata_directory};
+use crate::catalog::metadata_file::metadata_directory;
 use crate::clock;
 use crate::error::{Error, Result};
 
@@ -49,11 +51,11 @@ fn to_merge(sizes: &[usize], mut fresh: usize) -> Vec<usize> {
 struct Group<'a> {
     kept: Vec<&'a (ManifestFile, Entries)>,
     rewritten: Vec<&'a Arc<Entry>>,
-    added: Vec<&'a super::NewFile>,
+    added: Vec<&'a NewFile>,
 }
 
 enum Listing<'a> {
-    New(&'a super::NewFile),
+    New(&'a NewFile),
     Old(&'a Entry, ManifestStatus),
 }
 
@@ -146,14 +148,14 @@ impl ManifestWriter<'_> {
         entries: &[ManifestEntry],
     ) -> Result<ManifestFile> {
         // The crate's writers want its own kind of storage, so they write to memory and the bytes go to ours.
-        let scratch = FileIO::new_with_memory();
+        let refold = FileIO::new_with_memory();
         let builder = ManifestWriterBuilder::new(
-            scratch.new_output("memory:/manifest")?,
+            refold.new_output("memory:/manifest")?,
             Some(self.snapshot_id),
             self.schema.clone(),
             super::avro_names::spec_to_write(spec)?,
         );
-        let mut writer = match (self.table.has_lineage(), deletes) {
+        let mut writer = match (self.table.is_version_3(), deletes) {
             (false, false) => builder.build_v2_data(),
             (false, true) => builder.build_v2_deletes(),
             (true, false) => builder.build_v3_data(),
@@ -175,7 +177,7 @@ impl ManifestWriter<'_> {
         }
         let mut manifest = writer.write_manifest_file().await?;
         manifest.manifest_path = format!("{}/{}-m0.avro", metadata_directory(self.table.metadata()), clock::new_uuid());
-        self.table.store().write(&manifest.manifest_path, scratch.new_input("memory:/manifest")?.read().await?).await?;
+        self.table.store().write(&manifest.manifest_path, refold.new_input("memory:/manifest")?.read().await?).await?;
         Ok(manifest)
     }
 
@@ -184,10 +186,10 @@ impl ManifestWriter<'_> {
         fresh: Vec<(ManifestFile, Vec<ManifestEntry>)>,
         kept: &[&(ManifestFile, Entries)],
     ) -> Result<SnapshotFiles> {
-        let (metadata, scratch) = (self.table.metadata(), FileIO::new_with_memory());
+        let (metadata, refold) = (self.table.metadata(), FileIO::new_with_memory());
         let (output, parent) =
-            (scratch.new_output("memory:/list")?.writer().await?, self.table.head().map(|head| head.snapshot_id()));
-        let mut writer = match self.table.has_lineage() {
+            (refold.new_output("memory:/list")?.writer().await?, self.table.head().map(|head| head.snapshot_id()));
+        let mut writer = match self.table.is_version_3() {
             true => {
                 ManifestListWriter::v3(output, self.snapshot_id, parent, self.sequence, Some(metadata.next_row_id()))
             }
@@ -198,7 +200,7 @@ impl ManifestWriter<'_> {
         )?;
         let assigned_rows = writer.next_row_id().map_or(0, |next| next - metadata.next_row_id());
         writer.close().await?;
-        let bytes = scratch.new_input("memory:/list")?.read().await?;
+        let bytes = refold.new_input("memory:/list")?.read().await?;
         let manifest_list =
             format!("{}/snap-{}-{}.avro", metadata_directory(metadata), self.snapshot_id, clock::new_uuid());
         self.table.store().write(&manifest_list, bytes.clone()).await?;
@@ -242,11 +244,11 @@ fn typed_partition(partition: &Struct, partition_type: &StructType) -> Struct {
 
 impl Entry {
     /// A copy of this file at `path`, whose rows keep their lineage.
-    pub fn copied_to(&self, path: &str) -> Result<super::NewFile> {
+    pub fn copied_to(&self, path: &str) -> Result<NewFile> {
         let file = restated(&self.file, path, false, self.file.partition().clone(), self.first_row_id)?;
-        Ok(super::NewFile {
+        Ok(NewFile {
             file,
-            spec_id: self.scope.spec_id,
+            spec_id: self.partition_key.spec_id,
             started_ms: clock::now_ms(),
             sequence: Some(self.sequence),
         })

@@ -1,26 +1,21 @@
 //! The files of a snapshot, read through a cache of manifests.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use futures::{StreamExt, TryStreamExt};
 use iceberg::spec::{
-    DataContentType, DataFile, DataFileFormat, Literal, Manifest, ManifestEntry, ManifestFile, ManifestList,
-    PrimitiveLiteral, SnapshotRef, Struct,
+    DataContentType, DataFile, DataFileFormat, Literal, ManifestEntry, ManifestFile, PrimitiveLiteral, Struct,
 };
 
-use super::Table;
 use crate::config::DeleteFormat;
-use crate::error::{Error, Result};
 
 /// A partition, in a form that widening its source column does not change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Scope {
+pub struct PartitionKey {
     pub spec_id: i32,
     pub values: Struct,
 }
 
-impl Scope {
+impl PartitionKey {
     pub fn new(spec_id: i32, partition: &Struct) -> Self {
         let widened = |value: Option<&Literal>| match value? {
             Literal::Primitive(PrimitiveLiteral::Int(value)) => Some(Literal::long(*value)),
@@ -35,7 +30,7 @@ impl Scope {
 #[derive(Debug)]
 pub struct Entry {
     pub file: DataFile,
-    pub scope: Scope,
+    pub partition_key: PartitionKey,
     pub sequence: i64,
     pub file_sequence: i64,
     pub snapshot_id: i64,
@@ -132,7 +127,7 @@ impl Contents {
 pub struct ManifestCache(Mutex<(String, Contents)>);
 
 impl ManifestCache {
-    fn lock(&self) -> MutexGuard<'_, (String, Contents)> {
+    pub fn lock(&self) -> MutexGuard<'_, (String, Contents)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -150,7 +145,7 @@ pub fn inherit(manifest: &ManifestFile, entries: impl IntoIterator<Item = Manife
             .first_row_id()
             .or_else(|| next_row_id.inspect(|id| next_row_id = Some(id + file.record_count().cast_signed())));
         Arc::new(Entry {
-            scope: Scope::new(manifest.partition_spec_id, file.partition()),
+            partition_key: PartitionKey::new(manifest.partition_spec_id, file.partition()),
             sequence: entry.sequence_number.unwrap_or(manifest.sequence_number),
             file_sequence: entry.file_sequence_number.unwrap_or(manifest.sequence_number),
             snapshot_id: entry.snapshot_id.unwrap_or(manifest.added_snapshot_id),
@@ -159,71 +154,4 @@ pub fn inherit(manifest: &ManifestFile, entries: impl IntoIterator<Item = Manife
         })
     });
     inherited.collect()
-}
-
-impl Table {
-    pub async fn contents(&self) -> Result<Contents> {
-        let contents = self.contents_of(self.head()).await?;
-        if let Some(head) = self.head() {
-            self.manifests.keep(head.manifest_list(), &contents);
-        }
-        Ok(contents)
-    }
-
-    pub async fn contents_of(&self, snapshot: Option<&SnapshotRef>) -> Result<Contents> {
-        let Some(snapshot) = snapshot else { return Ok(Contents::default()) };
-        let (cached_list, cached) = self.manifests.lock().clone();
-        if cached_list == snapshot.manifest_list() {
-            return Ok(cached);
-        }
-        let known: HashMap<_, _> = cached
-            .manifests
-            .into_iter()
-            .map(|(manifest, entries)| ((manifest.manifest_path, manifest.first_row_id), entries))
-            .collect();
-        let known = &known;
-        let load = |manifest: ManifestFile| async move {
-            let entries = match known.get(&(manifest.manifest_path.clone(), manifest.first_row_id)) {
-                Some(entries) => entries.clone(),
-                None => inherit(&manifest, self.manifest_entries(&manifest).await?),
-            };
-            Ok::<_, Error>((manifest, entries))
-        };
-        let manifests =
-            futures::stream::iter(self.manifest_list(snapshot).await?).map(load).buffered(8).try_collect().await?;
-        Ok(Contents { manifests })
-    }
-
-    pub async fn manifest_list(&self, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
-        let bytes = self.store().read(snapshot.manifest_list()).await?;
-        // The crate's reader of version 1 knows the counts only by the names that old Java releases gave them.
-        let version = self.metadata().format_version().max(iceberg::spec::FormatVersion::V2);
-        let list = ManifestList::parse_with_version(&bytes, version)
-            .map_err(|error| Error::from(error).at(snapshot.manifest_list()))?;
-        Ok(list.consume_entries().into_iter().collect())
-    }
-
-    pub async fn live_paths(&self, manifest: &ManifestFile) -> Result<Vec<String>> {
-        let cached = self
-            .manifests
-            .lock()
-            .1
-            .manifests
-            .iter()
-            .find(|(known, _)| known.manifest_path == manifest.manifest_path)
-            .map(|(_, entries)| entries.clone());
-        let entries = match cached {
-            Some(entries) => entries,
-            None => inherit(manifest, self.manifest_entries(manifest).await?),
-        };
-        Ok(entries.iter().map(|entry| entry.path().to_owned()).collect())
-    }
-
-    /// Every entry, those of deleted files too.
-    pub async fn manifest_entries(&self, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
-        let bytes = self.store().read(&manifest.manifest_path).await?;
-        let parsed = Manifest::parse_avro(&super::avro_names::manifest_to_read(&bytes))
-            .map_err(|error| Error::from(error).at(&manifest.manifest_path))?;
-        Ok(parsed.into_parts().0.into_iter().map(Arc::unwrap_or_clone).collect())
-    }
 }

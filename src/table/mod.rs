@@ -2,14 +2,14 @@
 
 mod alter;
 mod avro_names;
-pub mod catalog;
 mod commit;
+mod contents;
 pub mod delete_files;
+mod edit;
 mod encoder;
 mod encoding;
 mod equality;
 pub mod evolve;
-pub mod http;
 pub mod hudi_names;
 mod live;
 mod manifest_writer;
@@ -18,12 +18,11 @@ mod owner;
 pub mod partition;
 pub mod profile;
 mod read;
-mod resting;
+mod release;
 pub mod rewrite;
 pub mod schema;
 pub mod state;
 mod statistics;
-pub mod storage;
 mod summary;
 mod type_rewrite;
 mod write;
@@ -34,21 +33,23 @@ use std::sync::Arc;
 use iceberg::spec::{FormatVersion, SchemaRef, SnapshotRef, TableMetadata};
 
 pub use self::alter::{Altered, check_version, fits_no_type};
-use self::catalog::{Catalog, Loaded, NewTable};
-pub use self::commit::{Change, Edit, Landed, NewFile, Writer};
+pub use self::commit::{Change, Landed, Writer};
 use self::commit::{Fate, fate_of_metadata_file};
+pub use self::edit::{Edit, NewFile};
 #[cfg(feature = "floor")]
 pub use self::encoding::usual_properties;
 pub use self::live::{LiveFile, LiveRows, Slot};
 use self::manifests::ManifestCache;
-pub use self::manifests::{Contents, Entry, Scope};
+pub use self::manifests::{Contents, Entry, PartitionKey};
 pub use self::read::{FileReader, Selection, stored_fields};
 use self::state::State;
-use self::storage::Store;
 pub use self::write::{TableWriter, Written};
+use crate::catalog::metadata_file::{directory, metadata_directory};
+use crate::catalog::{Catalog, Loaded, NewTable};
 use crate::change::Column;
 use crate::config::{TableName, TableSettings};
 use crate::error::{Error, Result};
+use crate::storage::{self, Store};
 
 /// A table as last loaded, and the branch that Frazil works on.
 #[derive(Clone)]
@@ -62,7 +63,7 @@ pub struct Table {
     catalog: Arc<dyn Catalog>,
     manifests: Arc<ManifestCache>,
     /// It has forgotten its older snapshots, so nothing can be committed on it before a refresh.
-    is_resting: bool,
+    is_history_released: bool,
 }
 
 impl Table {
@@ -74,7 +75,7 @@ impl Table {
             loaded,
             catalog: catalog.clone(),
             manifests: Arc::default(),
-            is_resting: false,
+            is_history_released: false,
         })
     }
 
@@ -107,11 +108,11 @@ impl Table {
     }
 
     pub async fn refresh(&mut self) -> Result<()> {
-        match self.catalog.load(&self.name, (!self.is_resting).then_some(&self.loaded)).await? {
+        match self.catalog.load(&self.name, (!self.is_history_released).then_some(&self.loaded)).await? {
             Some(loaded) if loaded.metadata.uuid() == self.metadata().uuid() => self.set_loaded(loaded)?,
             _ => return Err(Error::stale(format!("table {} was dropped", self.name))),
         }
-        self.is_resting = false;
+        self.is_history_released = false;
         Ok(())
     }
 
@@ -125,7 +126,10 @@ impl Table {
 
     /// The same table under other settings.
     pub fn with_settings(&self, given: &Arc<TableSettings>) -> Result<Self> {
-        Ok(Self { is_resting: self.is_resting, ..Self::new(&self.catalog, &self.name, given, self.loaded.clone())? })
+        Ok(Self {
+            is_history_released: self.is_history_released,
+            ..Self::new(&self.catalog, &self.name, given, self.loaded.clone())?
+        })
     }
 
     pub fn settings(&self) -> &Arc<TableSettings> {
@@ -171,7 +175,7 @@ impl Table {
         schema.field_id_to_name_map().keys().all(|id| self.schema().field_by_id(*id).is_some())
     }
 
-    pub fn has_lineage(&self) -> bool {
+    pub fn is_version_3(&self) -> bool {
         self.metadata().format_version() >= FormatVersion::V3
     }
 
@@ -214,13 +218,4 @@ impl Table {
         let directories = [self.metadata().location().to_owned(), self.data_directory(), self.metadata_directory()];
         directories.iter().any(|directory| storage::is_under(uri, directory))
     }
-}
-
-fn directory(metadata: &TableMetadata, property: &str, default: &str) -> String {
-    let configured = metadata.properties().get(property).map(|path| path.trim_end_matches('/').to_owned());
-    configured.unwrap_or_else(|| format!("{}/{default}", metadata.location().trim_end_matches('/')))
-}
-
-fn metadata_directory(metadata: &TableMetadata) -> String {
-    directory(metadata, "write.metadata.path", "metadata")
 }

@@ -8,11 +8,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::catalog::metadata_file::{self, version_of};
-use super::catalog::sqlite_identity;
-use super::storage::canonical_uri;
 use super::{Table, profile};
+use crate::catalog::metadata_file::{self, version_of};
+use crate::catalog::sqlite_identity;
 use crate::error::{Error, ErrorKind, Result};
+use crate::storage::canonical_uri;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -68,7 +68,7 @@ impl Table {
         match self.claim_files().await {
             // Some managed stores take only Iceberg's own files. Their catalogs cannot be copied either.
             Err(error) if error.kind != ErrorKind::Outage => {
-                tracing::debug!("table {}: no owner file: {error}", self.name);
+                tracing::debug!(table = %self.name, "table {}: no owner file: {error}", self.name);
                 Ok(())
             }
             written => written,

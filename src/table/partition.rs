@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 /// The error for a setting that names a column which the table lacks.
 pub fn no_such_column<'a>(setting: &str, name: &str, columns: impl IntoIterator<Item = &'a str>) -> Error {
     let hint = nearest(name, columns).map(|near| format!("; did you mean {near:?}?")).unwrap_or_default();
-    Error::usage(format!("`{setting}` names the column {name:?}, which the table does not have{hint}"))
+    Error::bad_setting(format!("`{setting}` names the column {name:?}, which the table does not have{hint}"))
 }
 
 /// `earlier` are the table's specs: a term that one of them has keeps its name and field id.
@@ -33,7 +33,7 @@ pub fn spec_for(
             no_such_column("partition_by", column, schema.field_id_to_name_map().values().map(String::as_str))
         })?;
         let unfit = |why: &str| {
-            Error::usage(format!(
+            Error::bad_setting(format!(
                 "`partition_by` cannot apply {transform} to column {column:?} of type {}{why}",
                 source.field_type
             ))
@@ -66,7 +66,7 @@ pub fn spec_for(
     }
     let spec = UnboundPartitionSpec::builder().add_partition_fields(fields).map(|builder| builder.build());
     spec.and_then(|spec| spec.clone().bind(schema.clone()).map(|_| spec))
-        .map_err(|error| Error::usage(format!("`partition_by`: {}", error.message())))
+        .map_err(|error| Error::bad_setting(format!("`partition_by`: {}", error.message())))
 }
 
 /// Manifests use the name as an Avro field's, which allows only letters, digits and `_`.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use iceberg::spec::TableMetadata;
 
 use super::state::State;
-use crate::change::Origin;
+use crate::change::RecordFormat;
 use crate::config::{DeleteFormat, Mode, Rules, TableSettings};
 use crate::error::{Error, Result};
 
@@ -28,7 +28,7 @@ pub const EXCLUDED: &str = "frazil.excluded";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub mode: Mode,
-    pub records: Origin,
+    pub records: RecordFormat,
     pub topics: BTreeSet<String>,
     /// Empty for a table without a key.
     pub key: Vec<String>,
@@ -48,7 +48,7 @@ impl Profile {
             && schema.identifier_field_ids().len() == stored.len();
         Ok(Some(Self {
             mode,
-            records: Origin::from_name(get(RECORDS)),
+            records: RecordFormat::from_name(get(RECORDS)),
             topics: get(TOPICS).split(',').filter(|topic| !topic.is_empty()).map(String::from).collect(),
             key: if renamed { identifier_names(metadata) } else { stored },
             deletes: DeleteFormat::parse(get(DELETES)).map_err(|_| invalid(DELETES))?,

@@ -18,11 +18,13 @@ use parquet::file::metadata::{
 };
 use roaring::RoaringBitmap;
 
+use super::Table;
 use super::encoder::MAX_OPEN_COLUMNS;
-use super::storage::Store;
-use super::{Entry, Table};
-use crate::change::{Column, FIELD_ID, Unit, cast};
+use super::manifests::Entry;
+use crate::change::time::Unit;
+use crate::change::{Column, FIELD_ID, cast};
 use crate::error::{Error, Result};
+use crate::storage::Store;
 
 /// Up to this size a file is fetched in one request.
 const SMALL_FILE_BYTES: u64 = 256 << 10;
@@ -37,7 +39,7 @@ pub enum Selection<'a> {
     Except(&'a RoaringBitmap),
 }
 
-enum Origin {
+enum ColumnSource {
     /// The place among the columns that are read.
     File(usize),
     /// A column that the file lacks: one value, or null, for every row.
@@ -48,7 +50,7 @@ pub struct FileReader {
     path: String,
     /// Never contended: it only makes the reader `Sync`.
     batches: tokio::sync::Mutex<BoxStream<'static, Result<RecordBatch, ParquetError>>>,
-    columns: Vec<(Column, Origin)>,
+    columns: Vec<(Column, ColumnSource)>,
     /// About how much memory a row takes with all the file's columns.
     pub row_bytes: usize,
 }
@@ -135,8 +137,8 @@ impl FileReader {
         let origin = |(column, place): (&Column, Option<usize>)| match place
             .and_then(|place| roots.binary_search(&place).ok())
         {
-            Some(at) => Ok((column.clone(), Origin::File(at))),
-            None => Ok((column.clone(), Origin::Constant(constant(table, entry, column)?))),
+            Some(at) => Ok((column.clone(), ColumnSource::File(at))),
+            None => Ok((column.clone(), ColumnSource::Constant(constant(table, entry, column)?))),
         };
         let columns = columns.iter().zip(places).map(origin).collect::<Result<_>>()?;
 
@@ -176,7 +178,7 @@ impl FileReader {
 
     /// Whether the file has none of the columns.
     pub fn reads_nothing(&self) -> bool {
-        self.columns.iter().all(|(_, origin)| matches!(origin, Origin::Constant(_)))
+        self.columns.iter().all(|(_, origin)| matches!(origin, ColumnSource::Constant(_)))
     }
 
     /// The next rows: one array for each column asked for.
@@ -185,11 +187,13 @@ impl FileReader {
         else {
             return Ok(None);
         };
-        let array = |(column, origin): &(Column, Origin)| match origin {
-            Origin::File(at) => cast(batch.column(*at), &column.kind, Unit::Micros)
+        let array = |(column, origin): &(Column, ColumnSource)| match origin {
+            ColumnSource::File(at) => cast(batch.column(*at), &column.kind, Unit::Micros)
                 .map_err(|error| error.at(format!("{}: column {:?}", self.path, column.name))),
-            Origin::Constant(value) if value.is_null(0) => Ok(new_null_array(value.data_type(), batch.num_rows())),
-            Origin::Constant(value) => {
+            ColumnSource::Constant(value) if value.is_null(0) => {
+                Ok(new_null_array(value.data_type(), batch.num_rows()))
+            }
+            ColumnSource::Constant(value) => {
                 Ok(arrow::compute::take(value, &UInt32Array::from(vec![0; batch.num_rows()]), None)?)
             }
         };
@@ -254,7 +258,7 @@ fn place_of(table: &Table, fields: &arrow::datatypes::Fields, column: &Column) -
 fn constant(table: &Table, entry: &Entry, column: &Column) -> Result<ArrayRef> {
     let null = new_null_array(&column.kind.arrow_type(), 1);
     let Some(field) = column.id.and_then(|id| table.schema().field_by_id(id)) else { return Ok(null) };
-    let spec = table.metadata().partition_spec_by_id(entry.scope.spec_id);
+    let spec = table.metadata().partition_spec_by_id(entry.partition_key.spec_id);
     let identity = spec.and_then(|spec| {
         spec.fields().iter().position(|own| own.source_id == field.id && own.transform == Transform::Identity)
     });

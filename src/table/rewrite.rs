@@ -6,9 +6,13 @@ use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 
+use super::Table;
+use super::edit::NewFile;
+use super::live::LiveFile;
+use super::read::FileReader;
 use super::schema::column_of;
-use super::{FileReader, LiveFile, NewFile, Table, TableWriter};
-use crate::change::{Column, concat};
+use super::write::TableWriter;
+use crate::change::{Column, ColumnType, concat};
 use crate::error::Result;
 
 /// Reads a file's live rows. On version 3 each batch ends with the two lineage columns, inheritance resolved.
@@ -21,11 +25,11 @@ pub struct RowCopier {
 impl RowCopier {
     pub async fn open(table: &Table, file: &LiveFile, columns: &[Column]) -> Result<Self> {
         let mut columns = columns.to_vec();
-        if table.has_lineage() {
+        if table.is_version_3() {
             columns.extend([column_of(row_id_field())?, column_of(last_updated_sequence_number_field())?]);
         }
         let lineage = table
-            .has_lineage()
+            .is_version_3()
             .then(|| (file.live_positions().into_iter(), file.entry.first_row_id, file.entry.sequence));
         Ok(Self { reader: file.open(table, &columns).await?, lineage })
     }
@@ -56,7 +60,7 @@ impl RowCopier {
 /// Joins batches of the same columns.
 pub fn join(batches: &[Vec<ArrayRef>]) -> Result<Vec<ArrayRef>> {
     let width = batches.first().map_or(0, Vec::len);
-    concat(std::iter::repeat_n(&crate::change::Kind::Unknown, width), batches)
+    concat(std::iter::repeat_n(&ColumnType::Unknown, width), batches)
 }
 
 /// Copies the live rows of `files` into `writer`, through `convert`.
@@ -68,7 +72,7 @@ pub async fn copy_into(
 ) -> Result<()> {
     let metadata = table.metadata();
     let regroups = !metadata.default_sort_order().is_unsorted()
-        || files.iter().any(|file| file.entry.scope.spec_id != metadata.default_partition_spec_id());
+        || files.iter().any(|file| file.entry.partition_key.spec_id != metadata.default_partition_spec_id());
     let (columns, mut run, mut run_bytes) = (table.columns()?, Vec::new(), 0);
     for file in files.iter().filter(|file| file.live_rows() > 0) {
         let mut copier = RowCopier::open(table, file, &columns).await?;
@@ -87,11 +91,13 @@ pub async fn copy_into(
 
 /// New files with the live rows of `files`, which are merged where they share a partition.
 pub async fn copy(table: &Table, files: &[&LiveFile]) -> Result<Vec<NewFile>> {
-    let mut writer = TableWriter::new(table, table.schema().clone(), table.has_lineage())?;
+    let mut writer = TableWriter::new(table, table.schema().clone(), table.is_version_3())?;
     let mut by_partition = files.to_vec();
     let mut ranks = std::collections::HashMap::new();
-    files.iter().enumerate().for_each(|(rank, file)| _ = ranks.entry(&file.entry.scope).or_insert(rank));
-    by_partition.sort_by_key(|file| ranks[&file.entry.scope]);
+    for (rank, file) in files.iter().enumerate() {
+        ranks.entry(&file.entry.partition_key).or_insert(rank);
+    }
+    by_partition.sort_by_key(|file| ranks[&file.entry.partition_key]);
     copy_into(&mut writer, table, &by_partition, &Ok).await?;
     writer.into_files().await
 }

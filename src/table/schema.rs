@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type};
 
-use crate::change::{Certainty, Column, Kind};
+use crate::change::{Column, ColumnType, TypeSource};
 use crate::error::{Error, Result};
 
 // A field's doc records that its type is a guess, so the two change in one commit and survive a rename.
@@ -19,25 +19,27 @@ pub fn column_of(field: &NestedField) -> Result<Column> {
     let doc = field.doc.as_deref();
     let kind = kind_of(&field.field_type, doc == Some(UNKNOWN))
         .map_err(|error| error.at(format!("column {:?}", field.name)))?;
-    let certainty = if matches!(doc, Some(INFERRED | UNKNOWN)) { Certainty::Inferred } else { Certainty::Declared };
-    Ok(Column { name: field.name.clone(), kind, certainty, id: Some(field.id) })
+    let type_source = if matches!(doc, Some(INFERRED | UNKNOWN)) { TypeSource::Inferred } else { TypeSource::Declared };
+    Ok(Column { name: field.name.clone(), kind, type_source, id: Some(field.id) })
 }
 
-pub fn kind_of(iceberg: &Type, unknown: bool) -> Result<Kind> {
+pub fn kind_of(iceberg: &Type, unknown: bool) -> Result<ColumnType> {
     let inner = |field: &NestedField| kind_of(&field.field_type, unknown).map(Box::new);
     let unsupported = || Error::stop(format!("Frazil cannot read or write the type {iceberg}"));
     Ok(match iceberg {
         Type::Struct(fields) => {
-            Kind::Struct(fields.fields().iter().map(|field| column_of(field)).collect::<Result<_>>()?)
+            ColumnType::Struct(fields.fields().iter().map(|field| column_of(field)).collect::<Result<_>>()?)
         }
-        Type::List(list) => Kind::List(inner(&list.element_field)?),
-        Type::Map(map) => Kind::Map(inner(&map.key_field)?, inner(&map.value_field)?),
-        Type::Primitive(PrimitiveType::String) if unknown => Kind::Unknown,
-        Type::Primitive(PrimitiveType::Decimal { precision, scale }) => Kind::Decimal {
+        Type::List(list) => ColumnType::List(inner(&list.element_field)?),
+        Type::Map(map) => ColumnType::Map(inner(&map.key_field)?, inner(&map.value_field)?),
+        Type::Primitive(PrimitiveType::String) if unknown => ColumnType::Unknown,
+        Type::Primitive(PrimitiveType::Decimal { precision, scale }) => ColumnType::Decimal {
             precision: (*precision).try_into().map_err(|_| unsupported())?,
             scale: (*scale).try_into().map_err(|_| unsupported())?,
         },
-        Type::Primitive(PrimitiveType::Fixed(length)) => Kind::Fixed((*length).try_into().map_err(|_| unsupported())?),
+        Type::Primitive(PrimitiveType::Fixed(length)) => {
+            ColumnType::Fixed((*length).try_into().map_err(|_| unsupported())?)
+        }
         Type::Primitive(primitive) => {
             SIMPLE.iter().find(|(_, simple)| simple == primitive).ok_or_else(unsupported)?.0.clone()
         }
@@ -45,26 +47,26 @@ pub fn kind_of(iceberg: &Type, unknown: bool) -> Result<Kind> {
     })
 }
 
-static SIMPLE: [(Kind, PrimitiveType); 14] = [
-    (Kind::Boolean, PrimitiveType::Boolean),
-    (Kind::Int, PrimitiveType::Int),
-    (Kind::Long, PrimitiveType::Long),
-    (Kind::Float, PrimitiveType::Float),
-    (Kind::Double, PrimitiveType::Double),
-    (Kind::Date, PrimitiveType::Date),
-    (Kind::Time, PrimitiveType::Time),
-    (Kind::TIMESTAMP, PrimitiveType::Timestamp),
-    (Kind::TIMESTAMPTZ, PrimitiveType::Timestamptz),
-    (Kind::Timestamp { zoned: false, nanos: true }, PrimitiveType::TimestampNs),
-    (Kind::Timestamp { zoned: true, nanos: true }, PrimitiveType::TimestamptzNs),
-    (Kind::String, PrimitiveType::String),
-    (Kind::Uuid, PrimitiveType::Uuid),
-    (Kind::Binary, PrimitiveType::Binary),
+static SIMPLE: [(ColumnType, PrimitiveType); 14] = [
+    (ColumnType::Boolean, PrimitiveType::Boolean),
+    (ColumnType::Int, PrimitiveType::Int),
+    (ColumnType::Long, PrimitiveType::Long),
+    (ColumnType::Float, PrimitiveType::Float),
+    (ColumnType::Double, PrimitiveType::Double),
+    (ColumnType::Date, PrimitiveType::Date),
+    (ColumnType::Time, PrimitiveType::Time),
+    (ColumnType::TIMESTAMP, PrimitiveType::Timestamp),
+    (ColumnType::TIMESTAMPTZ, PrimitiveType::Timestamptz),
+    (ColumnType::Timestamp { zoned: false, nanos: true }, PrimitiveType::TimestampNs),
+    (ColumnType::Timestamp { zoned: true, nanos: true }, PrimitiveType::TimestamptzNs),
+    (ColumnType::String, PrimitiveType::String),
+    (ColumnType::Uuid, PrimitiveType::Uuid),
+    (ColumnType::Binary, PrimitiveType::Binary),
 ];
 
 /// Iceberg allows neither floats nor nested values as identifier fields, or in equality deletes.
-pub fn can_identify(kind: &Kind) -> bool {
-    !kind.is_nested() && !matches!(kind, Kind::Float | Kind::Double)
+pub fn can_identify(kind: &ColumnType) -> bool {
+    !kind.is_nested() && !matches!(kind, ColumnType::Float | ColumnType::Double)
 }
 
 /// Builds schemas, giving ids to the columns that have none.
@@ -81,7 +83,9 @@ impl<'a> SchemaBuilder<'a> {
     /// `required` and `identifiers` name top-level columns; everything else is optional.
     pub fn build(mut self, columns: &[Column], required: &[String], identifiers: &[String]) -> Result<Schema> {
         let mut fields = self.fields(columns);
-        fields.iter_mut().for_each(|field| field.required = required.contains(&field.name));
+        for field in fields.iter_mut() {
+            field.required = required.contains(&field.name);
+        }
         let identifier_ids: Vec<i32> =
             fields.iter().filter(|field| identifiers.contains(&field.name)).map(|field| field.id).collect();
         Ok(Schema::builder()
@@ -108,7 +112,7 @@ impl<'a> SchemaBuilder<'a> {
             );
             *field.field_type = self.iceberg_type(&column.kind, previous.map(|field| &*field.field_type));
             (field.name, field.required) = (column.name.clone(), false);
-            if column.certainty == Certainty::Inferred {
+            if column.type_source == TypeSource::Inferred {
                 field.doc = Some(if ends_unknown(&column.kind) { UNKNOWN } else { INFERRED }.into());
             } else if matches!(field.doc.as_deref(), Some(INFERRED | UNKNOWN)) {
                 field.doc = None;
@@ -118,7 +122,7 @@ impl<'a> SchemaBuilder<'a> {
         columns.iter().zip(ids).map(field).collect()
     }
 
-    fn part(&mut self, name: &str, kind: &Kind, previous: Option<&NestedFieldRef>) -> NestedFieldRef {
+    fn part(&mut self, name: &str, kind: &ColumnType, previous: Option<&NestedFieldRef>) -> NestedFieldRef {
         let id = self.id(previous.map(|field| field.id));
         Arc::new(NestedField::new(
             id,
@@ -128,27 +132,27 @@ impl<'a> SchemaBuilder<'a> {
         ))
     }
 
-    fn iceberg_type(&mut self, kind: &Kind, previous: Option<&Type>) -> Type {
+    fn iceberg_type(&mut self, kind: &ColumnType, previous: Option<&Type>) -> Type {
         match kind {
-            Kind::Struct(columns) => {
+            ColumnType::Struct(columns) => {
                 Type::Struct(StructType::new(self.fields(columns).into_iter().map(Arc::new).collect()))
             }
-            Kind::List(element) => Type::List(ListType::new(self.part(
+            ColumnType::List(element) => Type::List(ListType::new(self.part(
                 "element",
                 element,
                 if let Some(Type::List(list)) = previous { Some(&list.element_field) } else { None },
             ))),
-            Kind::Map(key, value) => {
+            ColumnType::Map(key, value) => {
                 let map = if let Some(Type::Map(map)) = previous { Some(map) } else { None };
                 Type::Map(MapType::new(
                     self.part("key", key, map.map(|map| &map.key_field)),
                     self.part("value", value, map.map(|map| &map.value_field)),
                 ))
             }
-            Kind::Decimal { precision, scale } => {
+            ColumnType::Decimal { precision, scale } => {
                 Type::Primitive(PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() })
             }
-            Kind::Fixed(length) => Type::Primitive(PrimitiveType::Fixed(length.unsigned_abs().into())),
+            ColumnType::Fixed(length) => Type::Primitive(PrimitiveType::Fixed(length.unsigned_abs().into())),
             simple => Type::Primitive(
                 SIMPLE
                     .iter()
@@ -159,6 +163,6 @@ impl<'a> SchemaBuilder<'a> {
     }
 }
 
-fn ends_unknown(kind: &Kind) -> bool {
-    if let Kind::List(element) = kind { ends_unknown(element) } else { *kind == Kind::Unknown }
+fn ends_unknown(kind: &ColumnType) -> bool {
+    if let ColumnType::List(element) = kind { ends_unknown(element) } else { *kind == ColumnType::Unknown }
 }

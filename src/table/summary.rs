@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use iceberg::spec::{DataFile, Operation, Summary};
 
-use super::manifests::{Scope, delete_format};
-use super::{Contents, Edit};
+use super::edit::Edit;
+use super::manifests::{Contents, PartitionKey, delete_format};
 use crate::config::DeleteFormat;
 
 #[derive(Default)]
@@ -77,11 +77,11 @@ pub fn summarize(edit: &Edit, after: &Contents) -> Summary {
         (false, true) => Operation::Delete,
         (true, true) => Operation::Overwrite,
     };
-    let partitions: HashSet<Scope> = edit
+    let partitions: HashSet<PartitionKey> = edit
         .added
         .iter()
-        .map(|new| Scope::new(new.spec_id, new.file.partition()))
-        .chain(edit.removed.iter().map(|entry| entry.scope.clone()))
+        .map(|new| PartitionKey::new(new.spec_id, new.file.partition()))
+        .chain(edit.removed.iter().map(|entry| entry.partition_key.clone()))
         .collect();
     let totals = Counts::of(after.files().map(|entry| &entry.file)).named("total", "total");
     let counts = added

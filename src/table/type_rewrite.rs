@@ -10,9 +10,14 @@ use arrow::array::{ArrayRef, new_null_array};
 use async_trait::async_trait;
 use iceberg::spec::{Schema, SchemaRef};
 
+use super::commit::{Change, Writer};
+use super::edit::{Edit, NewFile};
 use super::evolve::Evolution;
-use super::{Change, Edit, LiveFile, LiveRows, NewFile, Slot, Table, TableWriter, Writer, rewrite};
-use crate::change::{Certainty, Column, Unit, cast};
+use super::live::{LiveFile, LiveRows, Slot};
+use super::write::TableWriter;
+use super::{Table, rewrite};
+use crate::change::time::Unit;
+use crate::change::{Column, TypeSource, cast};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
 
@@ -58,7 +63,7 @@ impl<'a> TypeRewrite<'a> {
         let convert = |arrays: Vec<ArrayRef>| {
             let column = |column: &Column| {
                 converted(column, self.evolution, self.settings, &self.before, &arrays).map_err(|error| {
-                    if column.certainty == Certainty::Inferred {
+                    if column.type_source == TypeSource::Inferred {
                         self.inexact.get_or_init(|| column.name.clone());
                     }
                     Error::stop(format!(
@@ -74,7 +79,7 @@ impl<'a> TypeRewrite<'a> {
                 .chain(arrays[self.before.len()..].iter().cloned().map(Ok))
                 .collect()
         };
-        let mut writer = TableWriter::new(table, self.schema.clone(), table.has_lineage())?;
+        let mut writer = TableWriter::new(table, self.schema.clone(), table.is_version_3())?;
         rewrite::copy_into(&mut writer, table, &[file], &convert).await?;
         writer.into_files().await
     }

@@ -8,14 +8,15 @@ use arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, NestedField, Schema, SchemaRef, Struct, Type};
 
+use super::edit::NewFile;
 use super::encoder::Encoder;
 use super::encoding::writer_properties;
 use super::schema::kind_of;
-use super::storage::Upload;
-use super::{NewFile, Table, partition, statistics};
+use super::{Table, partition, statistics};
 use crate::change::{FIELD_ID, Key};
 use crate::clock;
 use crate::error::{Error, Result};
+use crate::storage::Upload;
 
 const SLICE_BYTES: usize = 1 << 20;
 

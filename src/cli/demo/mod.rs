@@ -13,14 +13,15 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::shop::{Message, Shop, TABLES, topic};
-use super::args::{self, Common, Format, JobFlags, Scan};
-use super::output::print;
-use super::{run, scan};
+use super::args::{Common, JobFlags, Scan};
+use super::output::{Format, print};
+use super::{scan, settings};
+use crate::catalog::{self, Access, Catalog};
 use crate::change::render;
 use crate::config::{CatalogKind, Config, TableName};
 use crate::error::{Error, Result};
 use crate::source::{Context, KafkaClient};
-use crate::table::catalog::{self, Access, Catalog};
+use crate::table::profile::Profile;
 use crate::table::{LiveRows, Table};
 
 const NAMESPACE: &str = "frazil_demo";
@@ -57,10 +58,8 @@ async fn rows_by_id(table: &Table) -> Result<Vec<(i64, Value)>> {
 async fn remove_earlier_tables(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<()> {
     for name in TABLES {
         let Some(main) = load(config, catalog, name).await? else { continue };
-        if crate::table::profile::Profile::of(main.metadata())?
-            .is_none_or(|profile| !profile.topics.contains(&topic(name)))
-        {
-            return Err(Error::usage(format!(
+        if Profile::of(main.metadata())?.is_none_or(|profile| !profile.topics.contains(&topic(name))) {
+            return Err(Error::bad_setting(format!(
                 "table {} exists and is not the demo's; pass another --warehouse",
                 main.name
             )));
@@ -116,15 +115,17 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     let broker = MockCluster::new(1).map_err(broken)?;
     TABLES.iter().try_for_each(|table| broker.create_topic(&topic(table), 3, 1)).map_err(broken)?;
     let mut document = common.document(None, &JobFlags::default())?;
-    ["topics_regex", "properties"].into_iter().for_each(|key| document.remove("kafka", key));
+    for key in ["topics_regex", "properties"] {
+        document.remove("kafka", key);
+    }
     document.set(&["kafka", "brokers"], broker.bootstrap_servers());
     document.set(&["kafka", "topics"], TABLES.map(topic).join(","));
     document.set(&["kafka", "group_protocol"], "consumer");
     document.set(&["naming", "table"], format!("{NAMESPACE}.{{table}}"));
     document.set(&["commit", "interval"], "500ms");
-    let config = args::finish(document)?;
+    let config = settings::finish(document)?;
     if config.catalog.kind != CatalogKind::Sql {
-        return Err(Error::usage(
+        return Err(Error::bad_setting(
             "the demo replaces its tables each time, so it runs only on a SQL catalog; leave out the catalog settings",
         ));
     }
@@ -132,8 +133,11 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     remove_earlier_tables(&config, &catalog).await?;
 
     print("A small shop is trading. Its Debezium changes go through a built-in Kafka broker into Iceberg tables.\n")?;
-    let running =
-        async { run::run(config.clone(), None, false, shutdown.clone()).await.inspect_err(|_| shutdown.cancel()) };
+    let running = async {
+        super::run::run_without_api(config.clone(), None, false, shutdown.clone())
+            .await
+            .inspect_err(|_| shutdown.cancel())
+    };
     let trading = async {
         let _stop_the_run = shutdown.clone().drop_guard();
         trade(&config, &catalog, &shutdown).await

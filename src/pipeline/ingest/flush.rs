@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Ingest;
+use super::context::IngestContext;
+use super::session::Ingest;
 use crate::change::ChangeBatch;
 use crate::config::Mode;
 use crate::coordinator::{Coordinator, Flushed, Spans};
+use crate::dead_letters::BadRecords;
 use crate::error::{Error, Result};
 use crate::materialize::placeholder_warning;
 use crate::observe::{Activity, metrics};
-use crate::pipeline::Storing;
-use crate::pipeline::table::TableTask;
-use crate::source::Letters;
+use crate::pipeline::exclusions::Storing;
 
 /// One flush's work, which shares nothing with the decoding that goes on.
 struct Flush {
-    task: Arc<TableTask>,
+    context: Arc<IngestContext>,
     coordinator: Coordinator,
     spans: Spans,
     topic_ids: BTreeMap<Arc<str>, String>,
@@ -28,13 +28,13 @@ struct Flush {
 impl Flush {
     /// librdkafka goes on at its old offset in a recreated topic, and the view may not have noticed yet.
     async fn check_topic_ids(&self) -> Result<()> {
-        let shared = &self.task.shared;
+        let process = &self.context.run.process;
         for (topic, id) in &self.topic_ids {
             // Hundreds of tables must not each wait for a broker that is known to be away.
-            if let Some(cause) = &shared.view().trouble {
+            if let Some(cause) = &process.view().trouble {
                 return Err(cause.clone());
             }
-            match shared.source.topic_id(topic).await {
+            match process.source.topic_id(topic).await {
                 Some(now) if now == *id => {}
                 Some(_) => return Err(Error::outage(format!("topic {topic} changed its id while it was being read"))),
                 None => return Err(Error::outage(format!("Kafka does not confirm that topic {topic} still exists"))),
@@ -43,13 +43,15 @@ impl Flush {
         Ok(())
     }
 
-    async fn store_letters(&self, letters: Letters) -> Result<()> {
-        let (name, shared, count) = (&self.task.name, &self.task.shared, letters.len() as u64);
-        let Some(dead_letters) = shared.dead_letters.as_ref().filter(|_| count > 0) else { return Ok(()) };
-        dead_letters.store(letters).await?;
+    async fn store_dead_letters(&self, bad_records: BadRecords) -> Result<()> {
+        let (name, process, count) = (&self.context.run.name, &self.context.run.process, bad_records.len() as u64);
+        let Some(dead_letters) = self.context.services.dead_letters.as_ref().filter(|_| count > 0) else {
+            return Ok(());
+        };
+        dead_letters.store(bad_records).await?;
         metrics::dead_letters(name, count);
-        shared.has_new_letters.store(true, Relaxed);
-        shared.board.warn(
+        self.context.services.has_new_dead_letters.store(true, Relaxed);
+        process.states.warn(
             name,
             &format!("bad records went to the dead letters, in {}", dead_letters.destination()),
             count,
@@ -57,11 +59,11 @@ impl Flush {
         Ok(())
     }
 
-    async fn store(&mut self, batches: Vec<ChangeBatch>, letters: Letters) -> Result<Flushed> {
-        let task = self.task.clone();
-        let writing = task.wait_for_turn(Activity::Ingest, task.shared.flushes.acquire()).await;
+    async fn store(&mut self, batches: Vec<ChangeBatch>, bad_records: BadRecords) -> Result<Flushed> {
+        let context = self.context.clone();
+        let writing = context.run.wait_for_permit(Activity::Ingest, context.run.process.budget.flushes.acquire()).await;
         self.check_topic_ids().await?;
-        self.store_letters(letters).await?;
+        self.store_dead_letters(bad_records).await?;
         let mut placeholders: BTreeMap<String, u64> = BTreeMap::new();
         for column in batches.iter().flat_map(|batch| &batch.events).flat_map(|event| event.unavailable()) {
             *placeholders.entry(column.clone()).or_default() += 1;
@@ -72,78 +74,80 @@ impl Flush {
             // Maintenance meets the same failure, and reports it.
             let _ = crate::maintain::bound_metadata(target).await;
         }
-        self.coordinator.rest(task.shared.snapshot_bytes());
+        self.coordinator.release_history(context.run.process.snapshot_bytes());
         drop(writing);
-        task.shared.board.working(&task.name, Activity::Ingest);
-        let fresh = match &mut flushed {
+        context.run.process.states.working(&context.run.name, Activity::Ingest);
+        let cached = match &mut flushed {
             Flushed::Fenced | Flushed::Waiting(_) => return Ok(flushed),
-            Flushed::Stored(fresh) => fresh.take(),
+            Flushed::Stored(cached) => cached.take(),
             Flushed::Refused(_) => None,
         };
-        task.flushes.fetch_add(1, Relaxed);
-        if let Some(fresh) = fresh {
-            task.hand_over(fresh).await;
+        context.channels.flushes.fetch_add(1, Relaxed);
+        if let Some(cached) = cached {
+            context.cache_file(cached).await;
         }
         let appends = self.coordinator.profile.as_ref().is_some_and(|profile| profile.mode == Mode::Append);
         for (column, count) in placeholders.iter().filter(|_| appends) {
-            task.shared.board.warn(&task.name, &placeholder_warning(column), *count);
+            context.run.process.states.warn(&context.run.name, &placeholder_warning(column), *count);
         }
         let offsets = self.spans.iter().filter_map(|(at, span)| Some((at.clone(), span.from?))).collect();
-        task.stored(self.coordinator.main(), appends, offsets);
+        context.stored(self.coordinator.main(), appends, offsets);
         Ok(flushed)
     }
 }
 
 impl Drop for Flush {
     fn drop(&mut self) {
-        self.task.shared.budget.charge(&mut self.charged, 0);
+        self.context.run.process.budget.charge(&mut self.charged, 0);
     }
 }
 
 impl Ingest<'_> {
     /// Stores all that was read. Returns false where the fence held the work back.
-    pub(super) async fn flush(&mut self) -> Result<bool> {
+    pub async fn flush(&mut self) -> Result<bool> {
         self.flush_and(false).await
     }
 
     /// With `reads_on`, more is decoded meanwhile, and a bad record among it is left in `refusal`.
-    pub(super) async fn flush_and(&mut self, reads_on: bool) -> Result<bool> {
-        let (task, shared) = (self.task, &self.task.shared);
+    pub async fn flush_and(&mut self, reads_on: bool) -> Result<bool> {
+        let (context, process) = (self.context, &self.context.run.process);
         let mut batches = std::mem::take(&mut self.waiting);
         for decoder in self.decoders.values_mut() {
             let (decoded, warnings) = decoder.take()?;
             batches.extend(decoded);
-            warnings.iter().for_each(|(warning, count)| shared.board.warn(&task.name, warning, *count));
+            for (warning, count) in warnings.iter() {
+                process.states.warn(&context.run.name, warning, *count);
+            }
         }
         let moved = self.spans.values().any(|span| span.from != span.to);
         if self.is_control() || (!moved && batches.is_empty()) {
             // The commit that failed last may have landed after all, and left nothing to do.
-            if task.lag() == 0 {
-                shared.board.working(&task.name, Activity::Ingest);
+            if context.run.lag() == 0 {
+                process.states.working(&context.run.name, Activity::Ingest);
             }
             return Ok(true);
         }
         let storing = Storing {
-            name: &task.name,
+            name: &context.run.name,
             settings: self.coordinator.settings(),
             batches: &batches,
             seen: self.decoders.values().flat_map(|decoder| decoder.source_columns()).cloned().collect(),
             checked: self.coordinator.checked_exclusions(),
         };
-        let found_exclusions = shared.exclusions.check(&storing, &shared.view().topics).await?;
+        let found_exclusions = self.context.services.exclusions.check(&storing, &process.view().topics).await?;
         let mut flush = Flush {
             found_exclusions,
-            task: task.clone(),
+            context: context.clone(),
             coordinator: self.coordinator.clone(),
             spans: self.spans.clone(),
             topic_ids: self.topic_ids.clone(),
             charged: std::mem::take(&mut self.charged),
         };
-        let letters = std::mem::take(&mut self.letters);
+        let bad_records = std::mem::take(&mut self.bad_records);
         let mut job =
-            crate::cpu::spawn(async move { flush.store(batches, letters).await.map(|flushed| (flush, flushed)) });
+            crate::cpu::spawn(async move { flush.store(batches, bad_records).await.map(|flushed| (flush, flushed)) });
         let (flush, flushed) = loop {
-            let has_room = reads_on && self.refusal.is_none() && shared.budget.may_read_ahead(self.charged);
+            let has_room = reads_on && self.refusal.is_none() && process.budget.may_read_ahead(self.charged);
             tokio::select! {
                 biased;
                 done = &mut job => break done??,
@@ -151,7 +155,9 @@ impl Ingest<'_> {
             }
         };
         self.coordinator = flush.coordinator.clone();
-        self.spans.values_mut().zip(flush.spans.values()).for_each(|(own, stored)| own.from = stored.from);
+        for (own, stored) in self.spans.values_mut().zip(flush.spans.values()) {
+            own.from = stored.from;
+        }
         match flushed {
             Flushed::Fenced => Ok(false),
             Flushed::Refused(refusal) => Err(refusal),

@@ -12,14 +12,14 @@ use tokio::sync::watch;
 
 use super::model::TOPIC;
 use super::pick;
-use super::world::{Service, World, restamped};
+use super::world::{Service, World, with_simulated_time};
+use crate::catalog::{Catalog, Loaded, NewTable, Outcome, Response, metadata_file};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::clock;
 use crate::config::{Start, TableName};
 use crate::error::{Error, Result};
 use crate::source::{Outbox, Reading, Sampler, Source, Topic, View};
-use crate::table::catalog::{Catalog, Loaded, NewTable, Outcome, Response, metadata_file};
-use crate::table::storage::{Listed, Store, Upload};
+use crate::storage::{Listed, Store, Upload};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Power {
@@ -144,7 +144,7 @@ impl Catalog for Link {
 
     async fn create(&self, name: &TableName, table: NewTable) -> Result<Response> {
         let store: Arc<dyn Store> = self.own.upgrade().unwrap();
-        let loaded = restamped(
+        let loaded = with_simulated_time(
             metadata_file::stage_first(&store, metadata_file::table_location("s3://lake", name), table).await?.loaded,
         );
         let winner =

@@ -2,13 +2,15 @@
 //!
 //! Every snapshot of the main table is compared with a model as it lands. `tests/simulate` runs other seeds.
 
+mod fan_out;
 mod link;
 mod model;
 mod scenario;
 mod world;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use self::scenario::Report;
 use crate::clock;
@@ -61,19 +63,23 @@ fn every_snapshot_equals_the_fold_up_to_its_cut() {
     let reports = || outcomes.iter().filter_map(|(_, outcome)| outcome.as_ref().ok());
     let snapshots: usize = reports().map(|report| report.snapshots.len()).sum();
     let faults: usize = reports().map(|report| report.faults).sum();
-    println!("{} seeds, {snapshots} snapshots checked, {faults} faults", outcomes.len());
+    let stops = reports().filter(|report| report.has_stopped).count();
+    println!(
+        "{} seeds, {snapshots} snapshots checked, {faults} faults, {stops} stops at a late truncate",
+        outcomes.len()
+    );
     let failures: Vec<String> = outcomes
         .iter()
         .filter_map(|(seed, outcome)| Some(format!("seed {seed}: {}", outcome.as_ref().err()?)))
         .collect();
     assert!(failures.is_empty(), "`tests/simulate SEED` replays one of these:\n{}", failures.join("\n"));
-    assert!(snapshots >= outcomes.len() && faults >= outcomes.len());
+    assert!(snapshots >= outcomes.len() && faults >= outcomes.len() && stops <= 1 + outcomes.len() / 10);
 }
 
 #[test]
 fn it_fails_without_any_one_safeguard() {
-    for removed in [Safeguard::Fence, Safeguard::IndexCatchUp, Safeguard::UnknownOutcome] {
-        let failure = (0..50).find_map(|seed| Some((seed, run(seed, Some(removed)).err()?)));
+    for removed in Safeguard::ALL {
+        let failure = USUAL_SEEDS.into_iter().find_map(|seed| Some((seed, run(seed, Some(removed)).err()?)));
         let (seed, why) = failure.unwrap_or_else(|| panic!("no seed fails without {removed:?}"));
         println!("without {removed:?}, seed {seed} is the first to fail: {}", crate::error::excerpt(&why, 200));
         assert!(run(seed, None).is_ok(), "seed {seed} fails with every safeguard too");
@@ -82,5 +88,7 @@ fn it_fails_without_any_one_safeguard() {
 
 #[test]
 fn a_seed_replays() {
-    (0..5).for_each(|seed| assert_eq!(run(seed, None), run(seed, None), "seed {seed}"));
+    for seed in 0..5 {
+        assert_eq!(run(seed, None), run(seed, None), "seed {seed}");
+    }
 }

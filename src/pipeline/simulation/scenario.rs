@@ -6,13 +6,13 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::link::{Link, Power};
-use super::model::Model;
+use super::model::{Model, Stream};
 use super::pick;
 use super::world::{Service, World};
 use crate::clock::seeded;
 use crate::config::{Config, Document};
-use crate::observe::Board;
-use crate::pipeline::Pipeline;
+use crate::observe::TableStates;
+use crate::pipeline::tables::Pipeline;
 
 const STEPS: usize = 24;
 const WORKERS: usize = 3;
@@ -24,6 +24,8 @@ pub struct Report {
     /// The id and the cut of each snapshot of the main table.
     pub snapshots: Vec<String>,
     pub faults: usize,
+    /// The table stopped, and said why, at a truncate that came later than its changelog reaches back.
+    pub has_stopped: bool,
 }
 
 /// The seed picks the format, so that any five neighbours cover all of them and append mode.
@@ -51,25 +53,34 @@ fn config(seed: u64, state_dir: &std::path::Path) -> Config {
 
 struct Worker {
     link: Arc<Link>,
+    states: TableStates,
     shutdown: CancellationToken,
 }
 
 impl Worker {
     fn start(world: &Arc<World>) -> Self {
-        let (link, shutdown) = (Link::new(world), CancellationToken::new());
+        let (link, states, shutdown) = (Link::new(world), TableStates::new(None), CancellationToken::new());
         let pipeline = Pipeline {
             config: world.config.clone(),
             catalog: link.clone(),
             source: link.clone(),
-            board: Board::new(None),
+            states: states.clone(),
             until_idle: false,
             limit: None,
             dead_letters: None,
+            previous_sink: None,
             awaited: Vec::new(),
             shutdown: shutdown.clone(),
         };
         tokio::spawn(pipeline.run());
-        Self { link, shutdown }
+        Self { link, states, shutdown }
+    }
+
+    fn has_met_late_truncate(&self) -> bool {
+        self.states
+            .stopped()
+            .iter()
+            .any(|(_, cause)| cause.to_string().contains("a truncate arrived after newer changes"))
     }
 }
 
@@ -83,7 +94,20 @@ fn rebalance(world: &World, workers: &[Worker]) {
 }
 
 fn thaw(workers: &[Worker]) {
-    workers.iter().for_each(|worker| worker.link.set_power(Power::Running));
+    for worker in workers.iter() {
+        worker.link.set_power(Power::Running);
+    }
+}
+
+/// What happens to the connector, apart from what happens to the workers.
+fn disturb_source(model: &mut Model) {
+    match pick(20) {
+        0..3 => model.replay(),
+        3..5 => model.delay_a_partition(),
+        5..8 => model.end_delay(),
+        8..13 => model.move_keys(),
+        _ => {}
+    }
 }
 
 /// Returns for how many seconds nothing else is to happen.
@@ -126,13 +150,21 @@ async fn disturb(world: &Arc<World>, workers: &mut [Worker]) -> usize {
 pub async fn simulate(seed: u64) -> Result<Report, String> {
     seeded::install(seed);
     let state_dir = tempfile::tempdir().unwrap();
-    let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), seed % 5 == 4));
+    let stream = if seed % 5 == 4 {
+        Stream::Plain
+    } else {
+        [Stream::Keyed, Stream::MovingKeys, Stream::Keyless][seed as usize % 3]
+    };
+    let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream));
     let mut workers: Vec<_> = (0..WORKERS).map(|_| Worker::start(&world)).collect();
     rebalance(&world, &workers);
     for _ in 0..STEPS {
         world.produce(1 + pick(12));
+        world.with(|shared| disturb_source(&mut shared.model));
         let seconds = disturb(&world, &mut workers).await;
-        workers.iter().for_each(|worker| worker.link.deliver());
+        for worker in workers.iter() {
+            worker.link.deliver();
+        }
         tokio::time::sleep(Duration::from_millis((1000 * seconds + 500 + pick(4000)) as u64)).await;
         world.audit().await;
         world.verdict()?;
@@ -141,13 +173,17 @@ pub async fn simulate(seed: u64) -> Result<Report, String> {
     thaw(&workers);
     rebalance(&world, &workers);
     for _ in 0..SECONDS_TO_CATCH_UP {
-        workers.iter().for_each(|worker| worker.link.deliver());
+        for worker in workers.iter() {
+            worker.link.deliver();
+        }
         tokio::time::sleep(Duration::from_secs(1)).await;
         world.verdict()?;
-        if world.has_caught_up().await? {
+        let has_stopped = workers.iter().any(Worker::has_met_late_truncate);
+        if has_stopped || world.has_caught_up().await? {
             world.verdict()?;
-            return world.check_history().await.map(|snapshots| Report { snapshots, faults });
+            return world.check_history().await.map(|snapshots| Report { snapshots, faults, has_stopped });
         }
     }
-    Err("the table did not catch up once the faults had ended".into())
+    let errors: Vec<String> = workers.iter().flat_map(|own| own.states.current()).filter_map(|own| own.error).collect();
+    Err(format!("the table did not catch up once the faults had ended: {errors:?}"))
 }

@@ -9,17 +9,17 @@ use iceberg::{TableRequirement, TableUpdate};
 use serde_json::Value;
 
 use super::link::{Link, Power};
-use super::model::{Model, TOPIC};
+use super::model::{Expected, Model, Stream, TOPIC};
 use super::pick;
+use crate::catalog::{Catalog, Loaded, metadata_file};
 use crate::change::{Offsets, TopicPartition, render};
 use crate::clock;
 use crate::config::{Config, TableName};
 use crate::error::{Error, Result, excerpt};
 use crate::publish::audit::Audit;
-use crate::table::catalog::{Catalog, Loaded, metadata_file};
+use crate::storage::is_under;
 use crate::table::profile::CHANGELOG_OF;
 use crate::table::state::ancestry;
-use crate::table::storage::is_under;
 use crate::table::{LiveRows, Table, schema};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,7 +69,9 @@ impl World {
     }
 
     pub fn produce(&self, changes: usize) {
-        self.with(|shared| (0..changes).for_each(|_| shared.model.change()));
+        for _ in 0..changes {
+            self.with(|shared| shared.model.change());
+        }
     }
 
     /// Returns false once the faults have ended.
@@ -83,6 +85,7 @@ impl World {
 
     pub fn end_faults(&self) -> usize {
         self.with(|shared| shared.away_until_ms.clear());
+        self.with(|shared| shared.model.end_delay());
         self.with(|shared| shared.faults.take().unwrap())
     }
 
@@ -95,8 +98,11 @@ impl World {
         self.with(|shared| shared.away_until_ms.get(&service).is_some_and(|until| clock::now_ms() < *until))
     }
 
-    /// With or without its files.
+    /// With or without its files. Late events are judged by it, so it is dropped only where none can come.
     pub fn drop_changelog(&self) {
+        if self.partitions() > 1 && self.with(|shared| shared.model.stream == Stream::MovingKeys) {
+            return;
+        }
         self.count_fault();
         let purges = pick(2) == 0;
         self.with(|shared| {
@@ -139,8 +145,11 @@ impl World {
                 (0..arrays[0].len()).map(|row| serde_json::from_str::<Value>(&render::object(cells(row))).unwrap()),
             );
         }
-        rows.sort_by_key(|row| row["id"].as_u64());
-        let expected = self.with(|shared| shared.model.rows_at(&cut));
+        let Expected { rows: mut expected, replaying } = self.with(|shared| shared.model.expected_at(&cut));
+        rows.retain(|row| !replaying.iter().any(|id| row["id"] == *id));
+        for rows in [&mut rows, &mut expected] {
+            rows.sort_by_key(|row| row["id"].as_u64());
+        }
         let Some(at) = (0..rows.len().max(expected.len())).find(|at| rows.get(*at) != expected.get(*at)) else {
             return Ok(cut);
         };
@@ -180,9 +189,9 @@ impl World {
         for snapshot in table.metadata().snapshots() {
             self.check(&table, Some(snapshot)).await.map_err(|error| format!("a retained snapshot: {error}"))?;
         }
-        let mut resting = table.clone();
-        resting.rest(0);
-        assert_eq!((resting.metadata().snapshots().len(), resting.state().unwrap()), (1, table.state().unwrap()));
+        let mut released = table.clone();
+        released.release_history(0);
+        assert_eq!((released.metadata().snapshots().len(), released.state().unwrap()), (1, table.state().unwrap()));
         Ok(self.with(|shared| shared.snapshots.clone()))
     }
 
@@ -201,7 +210,7 @@ impl World {
             return Ok(None);
         }
         let Some(staged) = metadata_file::stage_next(&base, requirements, updates).await? else { return Ok(None) };
-        let loaded = restamped(staged.loaded);
+        let loaded = with_simulated_time(staged.loaded);
         self.with(|shared| shared.tables.insert(name.clone(), loaded.clone()));
         let head = loaded.metadata.current_snapshot_id();
         if let Some(table) =
@@ -217,8 +226,8 @@ impl World {
     }
 }
 
-/// The iceberg crate stamps metadata with the real time, which would leak into the next snapshot's.
-pub fn restamped(loaded: Loaded) -> Loaded {
+/// The iceberg crate dates metadata with the real time, which would leak into the next snapshot's.
+pub fn with_simulated_time(loaded: Loaded) -> Loaded {
     let json = serde_json::to_string(&*loaded.metadata).unwrap();
     let now =
         clock::now_ms().max(loaded.metadata.snapshots().map(|snapshot| snapshot.timestamp_ms()).max().unwrap_or(0));

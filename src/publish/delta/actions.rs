@@ -168,7 +168,9 @@ mod tests {
         for commit in [format!("{remove}\n{marked}\n"), format!("{marked}\n{remove}\n")] {
             let mut state = State::default();
             let log = format!("{}\n{commit}", add(""));
-            from_lines(log.as_bytes()).unwrap().into_iter().for_each(|action| state.apply(action));
+            for action in from_lines(log.as_bytes()).unwrap() {
+                state.apply(action);
+            }
             assert_eq!(state.files["a"].deletion_vector.as_ref().map(|vector| vector.cardinality), Some(2));
         }
     }

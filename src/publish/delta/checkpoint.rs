@@ -13,7 +13,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use super::actions::{Action, Add, State, from_lines, to_lines};
-use crate::change::{Column, Kind};
+use crate::change::{Column, ColumnType};
 use crate::error::Result;
 
 const BATCH_ROWS: usize = 1024;
@@ -32,14 +32,15 @@ const READ_COLUMNS: [&str; 10] = [
     "add.deletionVector",
 ];
 
-fn record<const N: usize>(fields: [(&str, Kind); N]) -> Kind {
-    Kind::Struct(fields.into_iter().map(|(name, kind)| Column::new(name, kind)).collect())
+fn record<const N: usize>(fields: [(&str, ColumnType); N]) -> ColumnType {
+    ColumnType::Struct(fields.into_iter().map(|(name, kind)| Column::new(name, kind)).collect())
 }
 
 fn schema() -> Arc<Schema> {
-    use Kind::{Boolean, Int, Long};
-    let text = || Kind::String;
-    let (texts, pairs) = (|| Kind::List(Box::new(text())), || Kind::Map(Box::new(text()), Box::new(text())));
+    use ColumnType::{Boolean, Int, Long};
+    let text = || ColumnType::String;
+    let (texts, pairs) =
+        (|| ColumnType::List(Box::new(text())), || ColumnType::Map(Box::new(text()), Box::new(text())));
     let vector = record([
         ("storageType", text()),
         ("pathOrInlineDv", text()),
@@ -80,7 +81,7 @@ fn schema() -> Arc<Schema> {
         Column::new("remove", remove),
         Column::new("txn", record([("appId", text()), ("version", Long)])),
     ];
-    Arc::new(Schema::new(Kind::struct_fields(&columns)))
+    Arc::new(Schema::new(ColumnType::struct_fields(&columns)))
 }
 
 /// It has no tombstones: those only guide VACUUM, and here Iceberg's expiry deletes the files.
@@ -122,8 +123,8 @@ pub fn decode(bytes: Bytes) -> Result<State> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::actions::{FileFormat, Metadata, Protocol, Strings, Vector};
     use super::*;
+    use crate::publish::delta::actions::{FileFormat, Metadata, Protocol, Strings, Vector};
 
     #[test]
     fn a_state_of_several_batches_round_trips() {

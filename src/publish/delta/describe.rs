@@ -10,9 +10,9 @@ use super::actions::Strings;
 use crate::change::number::Digits;
 use crate::change::render::{object, quoted};
 use crate::change::time::{FIRST_DAY, LAST_DAY, format_date};
-use crate::change::{Column, Kind};
+use crate::change::{Column, ColumnType};
+use crate::storage::canonical_uri;
 use crate::table::Entry;
-use crate::table::storage::canonical_uri;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'=');
 const DAY_MS: i64 = 86_400_000;
@@ -27,18 +27,18 @@ fn field(column: &Column) -> Value {
     json!({"name": column.name, "type": data_type(&column.kind), "nullable": true, "metadata": {}})
 }
 
-fn data_type(kind: &Kind) -> Value {
+fn data_type(kind: &ColumnType) -> Value {
     match kind {
-        Kind::Struct(columns) => struct_type(columns),
-        Kind::List(element) => json!({"type": "array", "elementType": data_type(element), "containsNull": true}),
-        Kind::Map(key, value) => {
+        ColumnType::Struct(columns) => struct_type(columns),
+        ColumnType::List(element) => json!({"type": "array", "elementType": data_type(element), "containsNull": true}),
+        ColumnType::Map(key, value) => {
             json!({"type": "map", "keyType": data_type(key), "valueType": data_type(value), "valueContainsNull": true})
         }
-        Kind::Unknown => "string".into(),
-        Kind::Int => "integer".into(),
-        Kind::Fixed(_) => "binary".into(),
-        Kind::Timestamp { zoned: true, .. } => "timestamp".into(),
-        Kind::Timestamp { zoned: false, .. } => "timestamp_ntz".into(),
+        ColumnType::Unknown => "string".into(),
+        ColumnType::Int => "integer".into(),
+        ColumnType::Fixed(_) => "binary".into(),
+        ColumnType::Timestamp { zoned: true, .. } => "timestamp".into(),
+        ColumnType::Timestamp { zoned: false, .. } => "timestamp_ntz".into(),
         same => same.to_string().into(),
     }
 }
@@ -65,19 +65,19 @@ fn date_text(days: i64) -> Option<String> {
 
 /// The one value that a file has in a column, if its partition says so and Delta can state it exactly.
 fn partition_value(metadata: &TableMetadata, entry: &Entry, column: &Column) -> Option<Option<String>> {
-    let fields = metadata.partition_spec_by_id(entry.scope.spec_id)?.fields();
+    let fields = metadata.partition_spec_by_id(entry.partition_key.spec_id)?.fields();
     let at = fields.iter().position(|own| Some(own.source_id) == column.id && own.transform == Transform::Identity)?;
-    let literal = match entry.scope.values.fields().get(at)? {
+    let literal = match entry.partition_key.values.fields().get(at)? {
         Some(Literal::Primitive(literal)) => literal,
         Some(_) => return None,
         None => return Some(None),
     };
     let text = match (&column.kind, literal) {
-        (Kind::Boolean, PrimitiveLiteral::Boolean(value)) => value.to_string(),
-        (Kind::Int | Kind::Long, PrimitiveLiteral::Long(value)) => value.to_string(),
-        (Kind::Date, PrimitiveLiteral::Long(days)) => date_text(*days)?,
+        (ColumnType::Boolean, PrimitiveLiteral::Boolean(value)) => value.to_string(),
+        (ColumnType::Int | ColumnType::Long, PrimitiveLiteral::Long(value)) => value.to_string(),
+        (ColumnType::Date, PrimitiveLiteral::Long(days)) => date_text(*days)?,
         // Delta reads an empty value, and some readers Hive's name for null, as null.
-        (Kind::String, PrimitiveLiteral::String(text))
+        (ColumnType::String, PrimitiveLiteral::String(text))
             if !["", "__HIVE_DEFAULT_PARTITION__"].contains(&text.as_str()) =>
         {
             text.clone()
@@ -93,7 +93,12 @@ pub fn partition_columns(metadata: &TableMetadata, columns: &[Column], files: &[
     let chosen: Vec<Column> = terms
         .filter(|term| term.transform == Transform::Identity)
         .filter_map(|term| columns.iter().find(|column| column.id == Some(term.source_id)))
-        .filter(|column| matches!(column.kind, Kind::Boolean | Kind::Int | Kind::Long | Kind::Date | Kind::String))
+        .filter(|column| {
+            matches!(
+                column.kind,
+                ColumnType::Boolean | ColumnType::Int | ColumnType::Long | ColumnType::Date | ColumnType::String
+            )
+        })
         .filter(|column| files.iter().all(|entry| partition_value(metadata, entry, column).is_some()))
         .cloned()
         .collect();
@@ -106,20 +111,20 @@ pub fn partition_values(metadata: &TableMetadata, entry: &Entry, partitions: &[C
 }
 
 /// A bound as JSON, which is text here so that a decimal keeps all its digits.
-fn bound(kind: &Kind, literal: &PrimitiveLiteral, is_upper: bool) -> Option<String> {
+fn bound(kind: &ColumnType, literal: &PrimitiveLiteral, is_upper: bool) -> Option<String> {
     let finite = |value: f64| serde_json::Number::from_f64(value).map(|number| number.to_string());
     match (kind, literal) {
-        (Kind::Int | Kind::Long, PrimitiveLiteral::Int(value)) => Some(value.to_string()),
-        (Kind::Long, PrimitiveLiteral::Long(value)) => Some(value.to_string()),
-        (Kind::Float, PrimitiveLiteral::Float(value)) => finite(f64::from(value.0)),
-        (Kind::Double, PrimitiveLiteral::Double(value)) => finite(value.0),
-        (Kind::Decimal { scale, .. }, PrimitiveLiteral::Int128(value)) => {
+        (ColumnType::Int | ColumnType::Long, PrimitiveLiteral::Int(value)) => Some(value.to_string()),
+        (ColumnType::Long, PrimitiveLiteral::Long(value)) => Some(value.to_string()),
+        (ColumnType::Float, PrimitiveLiteral::Float(value)) => finite(f64::from(value.0)),
+        (ColumnType::Double, PrimitiveLiteral::Double(value)) => finite(value.0),
+        (ColumnType::Decimal { scale, .. }, PrimitiveLiteral::Int128(value)) => {
             Some(Digits::new(*value, i64::from(*scale)).to_text())
         }
-        (Kind::String, PrimitiveLiteral::String(text)) => Some(quoted(text.clone())),
-        (Kind::Date, PrimitiveLiteral::Int(days)) => date_text(i64::from(*days)).map(quoted),
+        (ColumnType::String, PrimitiveLiteral::String(text)) => Some(quoted(text.clone())),
+        (ColumnType::Date, PrimitiveLiteral::Int(days)) => date_text(i64::from(*days)).map(quoted),
         // Delta's bounds have milliseconds, so they are rounded outwards.
-        (Kind::Timestamp { zoned, .. }, PrimitiveLiteral::Long(micros)) => {
+        (ColumnType::Timestamp { zoned, .. }, PrimitiveLiteral::Long(micros)) => {
             let millis = micros.div_euclid(1000) + i64::from(is_upper && micros.rem_euclid(1000) > 0);
             let (date, time) = (date_text(millis.div_euclid(DAY_MS))?, millis.rem_euclid(DAY_MS));
             let clock = format!("{:02}:{:02}:{:02}", time / 3_600_000, time / 60_000 % 60, time / 1000 % 60);
@@ -137,7 +142,8 @@ pub fn stats(file: &DataFile, columns: &[Column], partitions: &[Column], has_vec
         let named = |json: String| (column.name.clone(), json);
         nulls.extend(file.null_value_counts().get(&id).map(|count| named(count.to_string())));
         // Iceberg's bounds leave NaN out, and to Delta it is the greatest value.
-        if matches!(column.kind, Kind::Float | Kind::Double) && file.nan_value_counts().get(&id) != Some(&0) {
+        if matches!(column.kind, ColumnType::Float | ColumnType::Double) && file.nan_value_counts().get(&id) != Some(&0)
+        {
             continue;
         }
         let lower = file.lower_bounds().get(&id).and_then(|datum| bound(&column.kind, datum.literal(), false));
@@ -170,11 +176,11 @@ mod tests {
 
     #[test]
     fn bounds_hold_after_rounding_or_are_left_out() {
-        let time = |micros, is_upper| bound(&Kind::TIMESTAMPTZ, &PrimitiveLiteral::Long(micros), is_upper);
+        let time = |micros, is_upper| bound(&ColumnType::TIMESTAMPTZ, &PrimitiveLiteral::Long(micros), is_upper);
         assert_eq!(time(-1, false).unwrap(), r#""1969-12-31T23:59:59.999Z""#);
         assert_eq!(time(1001, true).unwrap(), r#""1970-01-01T00:00:00.002Z""#);
         assert_eq!(time((i64::from(LAST_DAY) + 1) * DAY_MS * 1000 - 1, true), None);
-        let price = Kind::Decimal { precision: 38, scale: 2 };
+        let price = ColumnType::Decimal { precision: 38, scale: 2 };
         let exact = bound(&price, &PrimitiveLiteral::Int128(-1_234_567_890_123_456_789_012), false);
         assert_eq!(exact.unwrap(), "-12345678901234567890.12");
     }

@@ -9,8 +9,8 @@ use uuid::Uuid;
 use super::actions::{State, Vector, from_lines};
 use super::checkpoint;
 use crate::error::{Error, ErrorKind, Result};
-use crate::publish::target::Stamp;
-use crate::publish::{Standing, another_writer};
+use crate::publish::log_position::{LogPosition, another_writer};
+use crate::publish::target::PublishedSnapshot;
 use crate::table::Table;
 
 /// Orphan removal, ours and Spark's, passes over names that start like this.
@@ -99,22 +99,25 @@ impl Listing {
 }
 
 /// None for a version that Frazil did not publish from this table.
-pub async fn stamp_of(table: &Table, version: u64) -> Result<Option<Stamp>> {
+pub async fn snapshot_of(table: &Table, version: u64) -> Result<Option<PublishedSnapshot>> {
     #[derive(Deserialize)]
     struct FirstLine {
         #[serde(rename = "commitInfo")]
-        stamp: Stamp,
+        published: PublishedSnapshot,
     }
     let lines = table.store().read(&commit_uri(table, version)).await?;
     let first = lines.split(|byte| *byte == b'\n').next().unwrap_or_default();
-    Ok(serde_json::from_slice::<FirstLine>(first).ok().map(|line| line.stamp).filter(|stamp| stamp.is_of(table)))
+    Ok(serde_json::from_slice::<FirstLine>(first)
+        .ok()
+        .map(|line| line.published)
+        .filter(|published| published.is_of(table)))
 }
 
 /// Whether `version` is still in the log, as `stamp` made it.
-pub async fn holds(table: &Table, version: u64, stamp: &Stamp) -> Result<bool> {
-    match stamp_of(table, version).await {
+pub async fn holds(table: &Table, version: u64, published: &PublishedSnapshot) -> Result<bool> {
+    match snapshot_of(table, version).await {
         Err(error) if error.kind == ErrorKind::Stale => Ok(false),
-        found => Ok(found?.as_ref() == Some(stamp)),
+        found => Ok(found?.as_ref() == Some(published)),
     }
 }
 
@@ -126,7 +129,7 @@ pub async fn withdraw_if_passed(table: &Table, version: u64) -> Result<()> {
         return Ok(());
     }
     // Nothing comes before version 0, so version 1 has to tell.
-    match stamp_of(table, version.checked_sub(1).unwrap_or(1)).await {
+    match snapshot_of(table, version.checked_sub(1).unwrap_or(1)).await {
         Err(error) if error.kind == ErrorKind::Stale => table.store().delete(&commit_uri(table, version)).await,
         neighbour => neighbour.map(drop),
     }
@@ -136,17 +139,17 @@ pub fn foreign_version(table: &Table, version: u64) -> Error {
     another_writer(&format!("version {version} of its Delta log"), &directory(table))
 }
 
-pub async fn standing(table: &Table) -> Result<Standing> {
-    let (listing, mut standing) = (Listing::read(table).await?, Standing::default());
+pub async fn log_position(table: &Table) -> Result<LogPosition> {
+    let (listing, mut log_position) = (Listing::read(table).await?, LogPosition::default());
     let newest: Vec<u64> = listing.commits.iter().rev().take(MAX_FOREIGN).copied().collect();
     for version in newest {
-        standing.visible = stamp_of(table, version).await?;
-        if standing.visible.is_some() {
+        log_position.visible = snapshot_of(table, version).await?;
+        if log_position.visible.is_some() {
             break;
         }
-        standing.problem = Some(foreign_version(table, version));
+        log_position.problem = Some(foreign_version(table, version));
     }
-    Ok(standing)
+    Ok(log_position)
 }
 
 /// With `is_newest`, readers are pointed to it.
@@ -163,7 +166,9 @@ pub async fn write_checkpoint(table: &Table, version: u64, state: &State, is_new
 pub async fn forget(table: &Table, horizon_ms: i64) -> Result<()> {
     let listing = Listing::read(table).await?;
     let (Some(mut floor), Some(&newest)) = (listing.start(), listing.commits.last()) else { return Ok(()) };
-    while floor < newest && stamp_of(table, floor).await?.is_some_and(|stamp| stamp.timestamp_ms < horizon_ms) {
+    while floor < newest
+        && snapshot_of(table, floor).await?.is_some_and(|published| published.timestamp_ms < horizon_ms)
+    {
         floor += 1;
     }
     let spent: Vec<String> = listing.files.range(..floor).flat_map(|(_, uris)| uris.iter().cloned()).collect();

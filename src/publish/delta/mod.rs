@@ -12,10 +12,9 @@ use serde_json::json;
 use uuid::Uuid;
 
 use self::actions::{Action, Add, FileFormat, Metadata, Protocol, Remove, State, Strings, Vector, to_lines};
-use self::log::Listing;
-pub use self::log::{forget, root, standing};
-use super::target::{Stamp, Target};
-use crate::change::{Column, Kind};
+use self::log::{Listing, root};
+use super::target::{PublishedSnapshot, Target};
+use crate::change::{Column, ColumnType};
 use crate::clock;
 use crate::error::Result;
 use crate::table::delete_files::frame_vector;
@@ -32,7 +31,7 @@ const VECTOR_TAG: &str = "frazil.vector";
 
 #[derive(Default)]
 pub struct DeltaLog {
-    last: Option<(u64, Stamp)>,
+    last: Option<(u64, PublishedSnapshot)>,
     state: State,
     live: LiveRows,
     /// Each file's path in the log, and how many deleted rows it has there. Within a slot, rows only ever die.
@@ -69,18 +68,18 @@ impl DeltaLog {
     pub async fn open(table: &Table) -> Result<Self> {
         let listing = Listing::read(table).await?;
         let Some(&version) = listing.commits.last() else { return Ok(Self::default()) };
-        let stamp = log::stamp_of(table, version).await?.ok_or_else(|| log::foreign_version(table, version))?;
-        Ok(Self { last: Some((version, stamp)), state: listing.replay(table, version).await?, ..Self::default() })
+        let published = log::snapshot_of(table, version).await?.ok_or_else(|| log::foreign_version(table, version))?;
+        Ok(Self { last: Some((version, published)), state: listing.replay(table, version).await?, ..Self::default() })
     }
 
-    pub fn stamp(&self) -> Option<&Stamp> {
-        self.last.as_ref().map(|(_, stamp)| stamp)
+    pub fn published(&self) -> Option<&PublishedSnapshot> {
+        self.last.as_ref().map(|(_, published)| published)
     }
 
     /// A version that is absent because it was cleaned up must not be written again.
     async fn is_intact(&self, table: &Table) -> Result<bool> {
         match &self.last {
-            Some((version, stamp)) => log::holds(table, *version, stamp).await,
+            Some((version, published)) => log::holds(table, *version, published).await,
             None => Ok(Listing::read(table).await?.commits.last().is_none_or(|newest| *newest == 0)),
         }
     }
@@ -104,7 +103,7 @@ impl DeltaLog {
         for action in actions {
             self.state.apply(action);
         }
-        self.last = Some((version, target.stamp.clone()));
+        self.last = Some((version, target.published.clone()));
         let every =
             (self.state.files.len() as u64 / FILES_PER_COMMIT).clamp(CHECKPOINT_COMMITS, MAX_CHECKPOINT_COMMITS);
         if version > 0 && version.is_multiple_of(every) {
@@ -120,9 +119,9 @@ impl DeltaLog {
         let metadata = self.metadata(target, &protocol, &partitions);
         let repartitions =
             self.state.metadata.as_ref().is_some_and(|old| old.partition_columns != metadata.partition_columns);
-        let data_change = !target.keeps_rows_of(self.stamp());
+        let data_change = !target.keeps_rows_of(self.published());
 
-        let mut info = serde_json::to_value(&target.stamp)?;
+        let mut info = serde_json::to_value(&target.published)?;
         info["timestamp"] = clock::now_ms().into();
         info["operation"] = (if data_change { "WRITE" } else { "OPTIMIZE" }).into();
         info["operationParameters"] = json!({});
@@ -152,7 +151,7 @@ impl DeltaLog {
     }
 
     fn protocol(&self, target: &Target) -> Protocol {
-        let is_local_time = |kind: &Kind| *kind == Kind::TIMESTAMP;
+        let is_local_time = |kind: &ColumnType| *kind == ColumnType::TIMESTAMP;
         let features = [
             (DELETION_VECTORS, self.live.files.values().any(|file| !file.deleted.is_empty())),
             ("timestampNtz", target.columns.iter().any(|column| column.kind.contains(&is_local_time))),
@@ -216,7 +215,7 @@ impl DeltaLog {
                 path,
                 partition_values: describe::partition_values(table.metadata(), &file.entry, partitions),
                 size: file.entry.bytes(),
-                modification_time: target.stamp.timestamp_ms,
+                modification_time: target.published.timestamp_ms,
                 data_change: same.is_none(),
                 stats: Some(describe::stats(&file.entry.file, &target.columns, partitions, deleted > 0)),
                 tags: hash.map(|hash| Strings::from([(VECTOR_TAG.to_owned(), Some(hash))])),

@@ -14,9 +14,9 @@ use super::plan::{Plan, copy_prefix, is_copy};
 use super::stored::{Listing, base_files, plan_uri, read_plan, timeline_uri};
 use crate::clock;
 use crate::error::Result;
+use crate::storage::canonical_uri;
 use crate::table::Table;
 use crate::table::hudi_names::{BaseFile, Role, instant_text};
-use crate::table::storage::canonical_uri;
 
 /// A mask stays this long at least, for a file that a process which stood still has yet to finish.
 const MASK_MS: i64 = 3 * 86_400_000;
@@ -36,7 +36,7 @@ pub async fn archive(table: &Table, horizon_ms: i64) -> Result<()> {
         // Another process is archiving.
         let Some(plan) = read_plan(table, number).await? else { return Ok(()) };
         let is_newest = listing.plans.last() == Some(&number);
-        if is_newest || (plan.stamp.timestamp_ms >= horizon_ms && listing.instants.contains(&plan.commit_name())) {
+        if is_newest || (plan.published.timestamp_ms >= horizon_ms && listing.instants.contains(&plan.commit_name())) {
             first_kept = Some(plan);
             break;
         }
@@ -48,7 +48,7 @@ pub async fn archive(table: &Table, horizon_ms: i64) -> Result<()> {
     let kept_from = instant_text(first_kept.instant_ms);
     let (archived, kept): (BTreeSet<String>, BTreeSet<String>) =
         listing.instants.iter().cloned().partition(|name| *name < kept_from);
-    if (spent.is_empty() && archived.is_empty()) || !first_kept.stamp.is_of(table) {
+    if (spent.is_empty() && archived.is_empty()) || !first_kept.published.is_of(table) {
         return Ok(());
     }
     let (mut known, mut replaced, mut to_mask) = (kept, BTreeSet::<String>::new(), BTreeSet::<String>::new());

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::plan::{Added, Plan};
-use crate::change::{Column, Kind};
+use crate::change::{Column, ColumnType};
 use crate::config::{TableName, portable};
 
 /// The key in a commit's `extraMetadata` that tells Frazil's commits from others'.
@@ -47,21 +47,21 @@ fn record(columns: &[Column], named: &mut usize) -> Value {
     json!({"type": "record", "name": name, "fields": fields})
 }
 
-fn optional(kind: &Kind, named: &mut usize) -> Value {
+fn optional(kind: &ColumnType, named: &mut usize) -> Value {
     let present = match kind {
-        Kind::Struct(columns) => record(columns, named),
-        Kind::List(element) => json!({"type": "array", "items": optional(element, named)}),
-        Kind::Map(_, value) => json!({"type": "map", "values": optional(value, named)}),
-        Kind::Decimal { precision, scale } => {
+        ColumnType::Struct(columns) => record(columns, named),
+        ColumnType::List(element) => json!({"type": "array", "items": optional(element, named)}),
+        ColumnType::Map(_, value) => json!({"type": "map", "values": optional(value, named)}),
+        ColumnType::Decimal { precision, scale } => {
             let name = next_name(named);
             json!({"type": "fixed", "name": name, "size": 16, "logicalType": "decimal", "precision": precision, "scale": scale})
         }
-        Kind::Fixed(size) => json!({"type": "fixed", "name": next_name(named), "size": size}),
-        Kind::Date => json!({"type": "int", "logicalType": "date"}),
+        ColumnType::Fixed(size) => json!({"type": "fixed", "name": next_name(named), "size": size}),
+        ColumnType::Date => json!({"type": "int", "logicalType": "date"}),
         // hudi-rs fails on Avro's local timestamps, so one without a zone reads as the same clock time in UTC.
-        Kind::Timestamp { .. } => json!({"type": "long", "logicalType": "timestamp-micros"}),
-        Kind::Binary => "bytes".into(),
-        Kind::Unknown => "string".into(),
+        ColumnType::Timestamp { .. } => json!({"type": "long", "logicalType": "timestamp-micros"}),
+        ColumnType::Binary => "bytes".into(),
+        ColumnType::Unknown => "string".into(),
         same => same.to_string().into(),
     };
     json!(["null", present])
@@ -80,8 +80,9 @@ pub fn commit(plan: &Plan) -> String {
     let stats: Vec<Value> = plan.changes.added.iter().map(write_stat).collect();
     let struck_out: Vec<&String> = plan.changes.struck_out().collect();
     let mut commit = json!({"partitionToWriteStats": {}, "compacted": false, "operationType": "INSERT"});
-    commit["extraMetadata"] = json!({"schema": plan.schema, "iceberg.snapshot-id": plan.stamp.snapshot_id.to_string()});
-    commit["extraMetadata"][TABLE_UUID] = plan.stamp.table_uuid.as_str().into();
+    commit["extraMetadata"] =
+        json!({"schema": plan.schema, "iceberg.snapshot-id": plan.published.snapshot_id.to_string()});
+    commit["extraMetadata"][TABLE_UUID] = plan.published.table_uuid.as_str().into();
     if !stats.is_empty() {
         commit["partitionToWriteStats"] = json!({"": stats});
     }
@@ -98,19 +99,19 @@ mod tests {
 
     #[test]
     fn avro_accepts_the_schema() {
-        let price = || Kind::Decimal { precision: 38, scale: 2 };
-        let inner = Kind::Struct(vec![Column::new("price", price()), Column::new("at", Kind::TIMESTAMP)]);
+        let price = || ColumnType::Decimal { precision: 38, scale: 2 };
+        let inner = ColumnType::Struct(vec![Column::new("price", price()), Column::new("at", ColumnType::TIMESTAMP)]);
         let kinds = [
             price(),
             inner.clone(),
-            Kind::List(Box::new(inner)),
-            Kind::Map(Box::new(Kind::String), Box::new(Kind::Fixed(4))),
-            Kind::Boolean,
-            Kind::Int,
-            Kind::Float,
-            Kind::Binary,
-            Kind::Date,
-            Kind::Unknown,
+            ColumnType::List(Box::new(inner)),
+            ColumnType::Map(Box::new(ColumnType::String), Box::new(ColumnType::Fixed(4))),
+            ColumnType::Boolean,
+            ColumnType::Int,
+            ColumnType::Float,
+            ColumnType::Binary,
+            ColumnType::Date,
+            ColumnType::Unknown,
         ];
         let columns: Vec<Column> =
             kinds.into_iter().enumerate().map(|(at, kind)| Column::new(format!("c{at}"), kind)).collect();

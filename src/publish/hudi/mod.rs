@@ -3,7 +3,7 @@
 //! A file whose name has the instant of its snapshot is shared as it is; `table::hudi_names` gives those names. Any other
 //! is copied to such a name, and the Iceberg table then adopts the copy.
 
-mod archive;
+pub mod archive;
 mod describe;
 pub mod plan;
 pub mod stored;
@@ -13,11 +13,9 @@ use std::sync::Arc;
 
 use iceberg::spec::FormatVersion;
 
-pub use self::archive::{archive, spare_copies, spare_from_orphans};
 use self::plan::{DataFile, Plan, View, instant_for};
-pub use self::stored::standing;
 use self::stored::{Listing, base_files, plan_uri, read_plan, timeline_uri};
-use super::target::{Stamp, Target, descends_from};
+use super::target::{PublishedSnapshot, Target, descends_from};
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::table::hudi_names::{BaseFile, instant_text, open_instant_ms};
@@ -91,8 +89,8 @@ impl Timeline {
         Ok(Self { last: chain.pop(), view, instants, ahead: listed })
     }
 
-    pub fn stamp(&self) -> Option<&Stamp> {
-        self.last.as_ref().map(|(_, plan)| &plan.stamp)
+    pub fn published(&self) -> Option<&PublishedSnapshot> {
+        self.last.as_ref().map(|(_, plan)| &plan.published)
     }
 
     fn ends(&self, listing: &Listing) -> bool {
@@ -157,7 +155,7 @@ impl Timeline {
         let open_ms = open_instant_ms(metadata).unwrap_or(metadata.last_updated_ms());
         // An early instant leaves room for a change of schema that comes without a snapshot.
         let parent = target.snapshot.parent_snapshot_id().and_then(|id| metadata.snapshot_by_id(id));
-        let preferred_ms = parent.map_or(target.stamp.timestamp_ms - 1000, |parent| parent.timestamp_ms());
+        let preferred_ms = parent.map_or(target.published.timestamp_ms - 1000, |parent| parent.timestamp_ms());
         let instant_ms = instant_for(&files, last_ms, open_ms, preferred_ms)
             .ok_or_else(|| Error::stop("no Hudi instant is free until the table's next snapshot"))?;
         let waiting: Vec<BaseFile> =
@@ -166,7 +164,7 @@ impl Timeline {
             id: clock::random(),
             follows: last.map(|plan| plan.id),
             instant_ms,
-            stamp: target.stamp.clone(),
+            published: target.published.clone(),
             schema: describe::avro_schema(&target.columns),
             changes: self.view.changes(&files, instant_ms, &waiting),
         })
@@ -179,7 +177,7 @@ impl Timeline {
             return Ok(None);
         }
         // A rollback is published first.
-        if !self.stamp().is_some_and(|stamp| descends_from(table, stamp.snapshot_id)) {
+        if !self.published().is_some_and(|published| descends_from(table, published.snapshot_id)) {
             return Ok(None);
         }
         let (directory, mut edit) = (table.hudi_directory(), Edit { keeps_rows: true, ..Edit::default() });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::publish::target::Stamp;
+use crate::publish::target::PublishedSnapshot;
 use crate::table::hudi_names::{BaseFile, Role, instant_text};
 
 /// An instant, decided. Two instants have different names and so cannot race for one file, but their plans can.
@@ -15,7 +15,7 @@ pub struct Plan {
     /// The id of the plan before it.
     pub follows: Option<u64>,
     pub instant_ms: i64,
-    pub stamp: Stamp,
+    pub published: PublishedSnapshot,
     /// In Avro's notation.
     pub schema: String,
     pub changes: Changes,

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::describe::TABLE_UUID;
 use super::plan::Plan;
 use crate::error::{Error, ErrorKind, Result};
-use crate::publish::{Standing, another_writer};
+use crate::publish::log_position::{LogPosition, another_writer};
 use crate::table::Table;
 use crate::table::hudi_names::BaseFile;
 
@@ -86,7 +86,7 @@ impl Listing {
     /// Why no more instants can follow `last`. Those that are `known` to be Frazil's are not read.
     pub async fn problem(&self, table: &Table, last: Option<&Plan>, known: &BTreeSet<String>) -> Result<Option<Error>> {
         let foreign = |what: &str| Some(another_writer(&format!("{what} of its Hudi table"), &timeline_uri(table, "")));
-        if last.is_some_and(|plan| !plan.stamp.is_of(table)) {
+        if last.is_some_and(|plan| !plan.published.is_of(table)) {
             return Ok(foreign("the timeline"));
         }
         let (uuid, unknown) = (table.metadata().uuid().to_string(), &self.instants - known);
@@ -100,7 +100,7 @@ impl Listing {
     }
 }
 
-pub async fn standing(table: &Table) -> Result<Standing> {
+pub async fn log_position(table: &Table) -> Result<LogPosition> {
     let listing = Listing::read(table).await?;
     let chain = listing.chain(table, 2).await?;
     let last = chain.last().map(|(_, plan)| plan);
@@ -108,13 +108,14 @@ pub async fn standing(table: &Table) -> Result<Standing> {
     let ours = last.map(Plan::commit_name);
     let earlier: BTreeSet<String> =
         listing.instants.iter().filter(|name| Some(*name) <= ours.as_ref()).cloned().collect();
-    let mut standing = Standing { problem: listing.problem(table, last, &earlier).await?, ..Standing::default() };
-    for (_, plan) in chain.into_iter().filter(|(_, plan)| plan.stamp.is_of(table)) {
+    let mut log_position =
+        LogPosition { problem: listing.problem(table, last, &earlier).await?, ..LogPosition::default() };
+    for (_, plan) in chain.into_iter().filter(|(_, plan)| plan.published.is_of(table)) {
         if listing.instants.contains(&plan.commit_name()) {
-            (standing.visible, standing.planned) = (Some(plan.stamp), None);
+            (log_position.visible, log_position.planned) = (Some(plan.published), None);
         } else {
-            standing.planned = Some(plan.stamp);
+            log_position.planned = Some(plan.published);
         }
     }
-    Ok(standing)
+    Ok(log_position)
 }

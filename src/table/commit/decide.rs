@@ -3,7 +3,7 @@
 //! No answer proves that a commit did not land. A conflict can be the echo of a retry that succeeded, and a commit can
 //! land after the table was loaded.
 
-use crate::table::catalog::metadata_file::version_of;
+use crate::catalog::metadata_file::version_of;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SnapshotLink {

@@ -5,6 +5,7 @@
 //! is staged again only when the table proves that its last attempt has not landed. It never rebases a change: the
 //! writer stages it anew on the newer parent, or gives it up.
 
+mod attempt;
 mod decide;
 mod snapshot;
 mod staging;
@@ -15,12 +16,12 @@ use std::time::Instant;
 use async_trait::async_trait;
 use iceberg::{TableRequirement, TableUpdate};
 
-use self::decide::{Evidence, SnapshotLink, fate_of_snapshot};
+use self::attempt::Attempt;
+pub use self::attempt::Landed;
 pub use self::decide::{Fate, fate_of_metadata_file};
-pub use self::snapshot::{Edit, NewFile};
-use super::catalog::{Outcome, Response};
-use super::state::ancestry;
-use super::{Contents, Table};
+use super::Table;
+use super::edit::{Edit, NewFile};
+use crate::catalog::{Outcome, Response};
 use crate::error::{Error, Result};
 use crate::observe::metrics;
 use crate::retry::Retries;
@@ -61,20 +62,11 @@ pub struct StagedChange<'a> {
     pub writer: &'a mut dyn Writer,
 }
 
-/// A commit that landed. For one that changed only metadata it is empty.
-#[derive(Default)]
-pub struct Landed {
-    pub snapshot_id: i64,
-    pub sequence: i64,
-    pub contents: Contents,
-    pub edit: Edit,
-}
-
 /// Publishes the changes one after another. Each gives none where its writer had nothing to commit, or gave up.
 pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed>>> {
     let mut outcomes = Vec::new();
     for StagedChange { table, writer } in changes {
-        let mut driver = Driver { table, unsettled: Vec::new(), unneeded: BTreeSet::new() };
+        let mut driver = Driver { table, unresolved: Vec::new(), unneeded: BTreeSet::new() };
         let outcome = driver.drive(writer).await;
         driver.discard(writer, outcome.as_ref().ok().and_then(Option::as_ref)).await;
         outcomes.push(outcome?);
@@ -82,48 +74,10 @@ pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed
     Ok(outcomes)
 }
 
-/// One request to the catalog.
-#[derive(Default)]
-struct Attempt {
-    /// None for a change of metadata alone.
-    snapshot: Option<SnapshotLink>,
-    /// The head that it asserts; none for a branch that does not exist.
-    asserted_head: Option<i64>,
-    manifests: Vec<String>,
-    metadata_file: Option<String>,
-    /// What it is if it lands.
-    landed: Landed,
-}
-
-impl Attempt {
-    fn fate(&self, table: &Table) -> Fate {
-        let by_file = self.metadata_file.as_ref().map(|file| fate_of_metadata_file(file, &table.metadata_history()));
-        let Some(snapshot) = self.snapshot else {
-            // Its writer sees in the table whether the change is still needed.
-            return by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or(Fate::Pending);
-        };
-        let metadata = table.metadata();
-        let link = |own: &iceberg::spec::SnapshotRef| SnapshotLink {
-            id: own.snapshot_id(),
-            parent: own.parent_snapshot_id(),
-            sequence: own.sequence_number(),
-        };
-        let links: Vec<SnapshotLink> =
-            ancestry(metadata, metadata.snapshot_for_ref(table.branch())).map(link).collect();
-        let evidence = Evidence {
-            has_snapshot: metadata.snapshot_by_id(snapshot.id).is_some(),
-            is_unmoved: links.first().map(|head| head.id) == self.asserted_head,
-            ancestry: &links,
-        };
-        // A catalog that stores a pointer swaps whole metadata files, so their line decides too.
-        by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
-    }
-}
-
 struct Driver<'a> {
     table: &'a mut Table,
     /// The attempts that are not known to have lost.
-    unsettled: Vec<Attempt>,
+    unresolved: Vec<Attempt>,
     /// The files of those that have.
     unneeded: BTreeSet<String>,
 }
@@ -131,7 +85,7 @@ struct Driver<'a> {
 impl Driver<'_> {
     async fn drive(&mut self, writer: &mut dyn Writer) -> Result<Option<Landed>> {
         let mut retries = Retries::for_conflicts();
-        self.table.wake().await?;
+        self.table.reload_history().await?;
         loop {
             let Some(change) = writer.stage(self.table).await? else { return Ok(None) };
             let (started, is_snapshot) = (Instant::now(), matches!(change, Change::Snapshot(_)));
@@ -142,7 +96,7 @@ impl Driver<'_> {
             let failure = match outcome {
                 Ok(Outcome::Committed(landed)) => {
                     // Earlier attempts had the same parent.
-                    self.settle();
+                    self.resolve_attempts();
                     return Ok(Some(landed));
                 }
                 Ok(Outcome::Conflict) => None,
@@ -151,14 +105,14 @@ impl Driver<'_> {
             };
             let safeguard = if failure.is_none() { Safeguard::RefusalIsNoProof } else { Safeguard::UnknownOutcome };
             if !safeguard.holds() {
-                self.unsettled.clear();
+                self.unresolved.clear();
             }
             let may_retry = if failure.is_none() { retries.after_conflict().await } else { Ok(()) };
             if let Err(error) = self.table.refresh().await {
                 return Err(failure.unwrap_or(error));
             }
-            let last = self.unsettled.last().map(|attempt| attempt.fate(self.table));
-            if let Some(landed) = self.settle() {
+            let last = self.unresolved.last().map(|attempt| attempt.fate(self.table));
+            if let Some(landed) = self.resolve_attempts() {
                 return Ok(Some(landed));
             }
             match failure {
@@ -167,7 +121,7 @@ impl Driver<'_> {
                 Some(error) => return Err(error),
                 None => may_retry?,
             }
-            if self.unsettled.iter().any(|attempt| attempt.fate(self.table) == Fate::Unknown) {
+            if self.unresolved.iter().any(|attempt| attempt.fate(self.table) == Fate::Unknown) {
                 return Err(Error::stale("a commit met a conflict, and the table no longer shows whether it landed"));
             }
         }
@@ -189,11 +143,11 @@ impl Driver<'_> {
         let outcome = match table.catalog.commit(&table.name, &table.loaded, requirements, updates).await {
             Ok(Response { outcome: Outcome::Committed(loaded), .. }) => {
                 if let (Some(snapshot), Some(list)) = (attempt.snapshot, attempt.manifests.last()) {
-                    tracing::debug!(table = %table.name, snapshot = snapshot.id, "committed");
+                    tracing::debug!(table = %table.name, snapshot = snapshot.id, "table {}: committed snapshot {}", table.name, snapshot.id);
                     table.manifests.keep(list, &attempt.landed.contents);
                 }
                 if let Err(error) = self.table.set_loaded(loaded) {
-                    self.unsettled.push(attempt);
+                    self.unresolved.push(attempt);
                     return Err(error);
                 }
                 return Ok(Outcome::Committed(attempt.landed));
@@ -204,18 +158,18 @@ impl Driver<'_> {
             }
             Err(error) => Err(error),
         };
-        self.unsettled.push(attempt);
+        self.unresolved.push(attempt);
         outcome
     }
 
     /// Takes out the attempts whose fate the table shows, and returns the one that landed.
-    fn settle(&mut self) -> Option<Landed> {
+    fn resolve_attempts(&mut self) -> Option<Landed> {
         let mut landed = None;
-        for attempt in std::mem::take(&mut self.unsettled) {
+        for attempt in std::mem::take(&mut self.unresolved) {
             match attempt.fate(self.table) {
                 Fate::Landed => landed = Some(attempt.landed),
                 Fate::Lost => self.unneeded.extend(attempt.manifests.into_iter().chain(attempt.metadata_file)),
-                Fate::Pending | Fate::Unknown => self.unsettled.push(attempt),
+                Fate::Pending | Fate::Unknown => self.unresolved.push(attempt),
             }
         }
         landed
@@ -225,7 +179,7 @@ impl Driver<'_> {
     async fn discard(self, writer: &mut dyn Writer, landed: Option<&Landed>) {
         let mut unneeded = self.unneeded;
         unneeded.extend(writer.files().into_iter().map(|new| new.file.file_path().to_owned()));
-        let edits = self.unsettled.iter().map(|attempt| &attempt.landed).chain(landed).map(|landed| &landed.edit);
+        let edits = self.unresolved.iter().map(|attempt| &attempt.landed).chain(landed).map(|landed| &landed.edit);
         for new in edits.flat_map(|edit| &edit.added) {
             unneeded.remove(new.file.file_path());
         }

@@ -3,52 +3,18 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use iceberg::spec::{DataFile, Schema, Snapshot, SnapshotReference, SnapshotRetention, TableMetadataBuilder};
+use iceberg::spec::{Schema, Snapshot, SnapshotReference, SnapshotRetention, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
+use super::attempt::{Attempt, Landed};
 use super::decide::SnapshotLink;
-use super::{Attempt, Landed};
 use crate::clock;
 use crate::error::{Error, Result};
+use crate::table::Table;
+use crate::table::edit::Edit;
 use crate::table::manifest_writer::ManifestWriter;
 use crate::table::state::{SUMMARY_KEY, State, copy_key};
 use crate::table::summary::summarize;
-use crate::table::{Entry, Scope, Table};
-
-#[derive(Clone)]
-pub struct NewFile {
-    pub file: DataFile,
-    pub spec_id: i32,
-    pub started_ms: i64,
-    /// The data sequence number, where it is not the commit's own.
-    pub sequence: Option<i64>,
-}
-
-impl NewFile {
-    /// For deletes that are committed together with the file.
-    pub fn as_entry(&self) -> Entry {
-        Entry {
-            file: self.file.clone(),
-            scope: Scope::new(self.spec_id, self.file.partition()),
-            sequence: 0,
-            file_sequence: 0,
-            snapshot_id: 0,
-            first_row_id: None,
-        }
-    }
-}
-
-/// What one snapshot changes. It holds files and no rows, so its size does not depend on memory.
-#[derive(Clone, Default)]
-pub struct Edit {
-    pub added: Vec<NewFile>,
-    pub removed: Vec<Arc<Entry>>,
-    pub state: State,
-    /// The table has the same rows afterwards, so readers of changes can skip the snapshot.
-    pub keeps_rows: bool,
-    /// A schema that takes effect with the snapshot.
-    pub schema: Option<Schema>,
-}
 
 impl Table {
     /// The updates that make `schema` the current one, and the schema with the id that it then has.
@@ -80,10 +46,7 @@ impl Table {
     }
 
     /// Writes a snapshot on top of the head that was loaded.
-    pub(super) async fn write_snapshot(
-        &self,
-        edit: Edit,
-    ) -> Result<(Attempt, Vec<TableRequirement>, Vec<TableUpdate>)> {
+    pub async fn write_snapshot(&self, edit: Edit) -> Result<(Attempt, Vec<TableRequirement>, Vec<TableUpdate>)> {
         let now = clock::now_ms();
         let max_age_ms = clock::millis(self.settings.maintenance.orphan_grace / 2);
         if edit.added.iter().any(|new| now - new.started_ms > max_age_ms) {
@@ -122,7 +85,7 @@ impl Table {
             .with_manifest_list(&files.manifest_list)
             .with_summary(summary)
             .with_schema_id(schema.schema_id());
-        let snapshot = if self.has_lineage() {
+        let snapshot = if self.is_version_3() {
             snapshot.with_row_range(self.metadata().next_row_id(), files.assigned_rows).build()
         } else {
             snapshot.build()

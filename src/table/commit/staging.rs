@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use async_trait::async_trait;
 use iceberg::{TableRequirement, TableUpdate};
 
-use super::{Change, Edit, Landed, NewFile, StagedChange, Writer, publish};
+use super::attempt::Landed;
+use super::{Change, StagedChange, Writer, publish};
 use crate::error::Result;
-use crate::table::{Contents, Table};
+use crate::table::Table;
+use crate::table::edit::{Edit, NewFile};
+use crate::table::manifests::Contents;
 
 struct FromMetadata<F>(F);
 

@@ -1,0 +1,224 @@
+//! Tries each service, and works out what a run would make. It leaves nothing behind.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::finding::Findings;
+use crate::catalog::{self, Access, Catalog};
+use crate::change::TopicPartition;
+use crate::clock;
+use crate::config::{CatalogKind, Config, Mode, TableName};
+use crate::connect::try_takeover;
+use crate::coordinator::{Coordinator, exclusion, setup};
+use crate::decode::{Decoder, Fault};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, route_topics};
+use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics, find_topics};
+use crate::storage::Store;
+use crate::table::state::State;
+
+const SAMPLE_RECORDS: usize = 100;
+
+enum Input {
+    Kafka(Arc<Cluster>),
+    Dump(Arc<DumpSource>),
+}
+
+impl Input {
+    async fn open(
+        config: &Arc<Config>,
+        dump: Option<&Path>,
+        findings: &mut Findings,
+    ) -> Result<Option<(Self, Topics)>> {
+        if let Some(path) = dump {
+            let dump = Arc::new(DumpSource::open(path, config)?);
+            let topics = dump.view().borrow().topics.clone();
+            findings.tried("dump", dump.flaw.clone().map_or(Ok(((), format!("{} topics", topics.len()))), Err))?;
+            return Ok(Some((Self::Dump(dump), topics)));
+        }
+        let cluster = Arc::new(Cluster::connect(config)?);
+        let found = find_topics(config, &cluster).await.map(|found| (found, cluster.client.brokers.clone()));
+        let found = found.map_err(|error| {
+            if error.kind == ErrorKind::Outage {
+                Error::outage(format!("{error}; check `kafka.brokers` and security.protocol"))
+            } else {
+                error
+            }
+        });
+        let Some((topics, problem)) = findings.tried("brokers", found)? else { return Ok(None) };
+        findings.tried(
+            "topics",
+            problem.map_or(Ok(((), format!("{} found", topics.len()))), |problem| Err(Error::stop(problem))),
+        )?;
+        Ok(Some((Self::Kafka(cluster), topics)))
+    }
+
+    fn sampler(&self) -> Arc<dyn Sampler> {
+        match self {
+            Self::Kafka(cluster) => Arc::new(cluster.clone()),
+            Self::Dump(dump) => dump.clone(),
+        }
+    }
+}
+
+struct Checker {
+    config: Arc<Config>,
+    catalog: Arc<dyn Catalog>,
+    registry: Option<Registry>,
+    input: Input,
+    topics: Topics,
+    exclusions: ExclusionCheck,
+}
+
+impl Checker {
+    /// None for one of Debezium's own topics.
+    async fn decode(&self, coordinator: &Coordinator, topic: &Arc<str>) -> Result<Option<Decoder>> {
+        let mut decoder = Decoder::new(coordinator.decoder_options()?);
+        if let Some((&partition, held)) = self.topics[topic].partitions.iter().find(|(_, held)| !held.is_empty()) {
+            let at = TopicPartition { topic: topic.clone(), partition };
+            for record in self.input.sampler().sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
+                while let Err(fault) = decoder.decode(&at, &record) {
+                    let cause = match (fault, &self.registry) {
+                        (Fault::NeedsSchema(id), Some(registry)) => {
+                            decoder.learn(id, registry.fetch(id).await?.as_ref().map_err(String::as_str));
+                            continue;
+                        }
+                        (Fault::Refused(cause), _) => cause,
+                        (Fault::Bad(cause), _) => {
+                            format!("{cause}; with errors.tolerance = \"all\" such records go to the dead letters")
+                        }
+                        _ => "it looks like Avro, and no schema registry is set; pass --schema-registry URL".into(),
+                    };
+                    return Err(Error::stop(format!("{at} offset {}: {cause}", record.offset)));
+                }
+            }
+        }
+        Ok((!decoder.is_control()).then_some(decoder))
+    }
+
+    /// None where a run would take over from no Kafka Connect sink.
+    async fn takeover(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Option<Result<((), String)>> {
+        let Input::Kafka(cluster) = &self.input else { return None };
+        // The table's own check reports why it does not load.
+        let coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await.ok()?;
+        let tried = try_takeover(&coordinator.to_take_over()?, cluster.clone()).await;
+        Some(tried.map(|text| ((), text)))
+    }
+
+    async fn table(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Result<((), String)> {
+        let coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await?;
+        let (settings, from, mut batches) =
+            (coordinator.settings(), topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "), Vec::new());
+        let mut seen = BTreeSet::new();
+        for topic in topics {
+            let Some(mut decoder) = self.decode(&coordinator, topic).await? else {
+                return Ok(((), format!("none; {from} is one of Debezium's own topics")));
+            };
+            batches.extend(decoder.take()?.0);
+            seen.extend(decoder.source_columns().iter().cloned());
+        }
+        if let Some(main) = coordinator.main() {
+            exclusion::examine(main).await?.check(main)?;
+        }
+        let storing = Storing { name, settings, batches: &batches, seen, checked: coordinator.checked_exclusions() };
+        self.exclusions.check(&storing, &self.topics).await?;
+        let Some((profile, columns)) = coordinator.plan(&batches).await? else {
+            return Ok(((), format!("{from} has no rows yet; its first one makes the table")));
+        };
+        let verb = match (coordinator.main(), &coordinator.profile) {
+            (None, _) => {
+                setup::new_table(settings, &profile, &columns, &State::default()).map(|_| "would be created")?
+            }
+            (Some(_), None) => "exists, and would be adopted",
+            (Some(_), Some(_)) => "exists",
+        };
+        let columns: Vec<String> = columns.iter().map(|column| format!("{} {}", column.name, column.kind)).collect();
+        let reason = settings
+            .deletes_reason
+            .as_ref()
+            .filter(|_| profile.mode == Mode::Upsert)
+            .map(|reason| format!(", since {reason}"))
+            .unwrap_or_default();
+        Ok(((), format!("{verb}, from {from}; {}{reason}; columns {}", profile.describe(), columns.join(", "))))
+    }
+}
+
+async fn try_storage(config: &Config, catalog: &Arc<dyn Catalog>, names: &[TableName]) -> Result<((), String)> {
+    let mut place: Option<(String, Arc<dyn Store>)> = None;
+    for name in names {
+        place =
+            place.or(catalog.load(name, None).await?.map(|table| (table.metadata.location().to_owned(), table.store)));
+    }
+    let name = names.first().cloned().unwrap_or_else(|| TableName::new("default", "check"));
+    if place.is_none() {
+        place = match catalog.planned_location(&name).await {
+            // No run would create the made-up table, so nobody needs the right to.
+            Err(error) if names.is_empty() && error.kind == ErrorKind::Denied => None,
+            planned => planned?,
+        };
+    }
+    let Some((location, store)) = place else {
+        return Ok(((), format!("not tried: the catalog names no location for table {name} before it exists")));
+    };
+    // On disk the probe goes into the nearest directory that exists, so that none has to be made.
+    let existing = location
+        .strip_prefix("file://")
+        .and_then(|path| Path::new(path).ancestors().find(|directory| directory.exists()));
+    let probe = format!(
+        "{}/frazil-check-{}",
+        existing.map_or(location.clone(), |directory| format!("file://{}", directory.display())),
+        clock::new_uuid()
+    );
+    let tried = async {
+        store.write(&probe, "check".into()).await?;
+        store.read(&probe).await.and(store.delete(&probe).await)
+    };
+    let remedy =
+        if config.catalog.kind == CatalogKind::Rest { "the catalog's warehouse" } else { "`catalog.warehouse`" };
+    tried.await.map_err(|error| {
+        Error::stop(format!("{error}; check {remedy}, and the storage settings in `catalog.properties`"))
+    })?;
+    Ok(((), format!("wrote, read and deleted a file for {location}")))
+}
+
+pub async fn run_checks(config: Arc<Config>, dump: Option<&Path>, mut findings: Findings) -> Result<()> {
+    let source = Input::open(&config, dump, &mut findings).await?;
+    let registry = config.registry.as_ref().map(Registry::new).transpose()?;
+    if let Some(registry) = &registry {
+        findings.tried("schema registry", registry.ping().await.map(|()| ((), "it answers".into())))?;
+    }
+    let connected = async {
+        let catalog = catalog::connect(&config, Access::Existing).await?;
+        catalog.list().await.map(|tables| (catalog, format!("{} tables", tables.len())))
+    };
+    let connected = connected.await.map_err(|error| {
+        if error.kind == ErrorKind::Outage { Error::outage(format!("{error}; check `catalog.uri`")) } else { error }
+    });
+    if let Some(catalog) = findings.tried("catalog", connected)? {
+        let routes = route_topics(&config, source.iter().flat_map(|(_, topics)| topics.keys()));
+        findings.tried(
+            "storage",
+            try_storage(&config, &catalog, &routes.keys().take(8).cloned().collect::<Vec<_>>()).await,
+        )?;
+        if let Some((input, topics)) = source {
+            let awaited = match awaited_tables(&config, &*catalog, &topics, dump.is_some()).await {
+                Ok(awaited) => awaited,
+                Err(error) => findings.tried("settings", Err(error))?.unwrap_or_default(),
+            };
+            let exclusions = ExclusionCheck::new(&config, input.sampler(), awaited, false)?;
+            let checker = Checker { config, catalog, registry, input, topics, exclusions };
+            for (name, topics) in &routes {
+                findings.tried(&format!("table {name}"), checker.table(name, topics).await)?;
+                if let Some(tried) = checker.takeover(name, topics).await {
+                    findings.tried(&format!("takeover of {name}"), tried)?;
+                }
+            }
+        }
+    }
+    if findings.failures == 0 {
+        Ok(())
+    } else {
+        Err(Error::stop(format!("{} of the checks failed", findings.failures)))
+    }
+}

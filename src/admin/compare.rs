@@ -1,0 +1,230 @@
+//! Compares a table with a fresh fold of its changes, key by key, in as many passes as memory demands.
+
+use std::collections::BTreeMap;
+
+use arrow::array::ArrayRef;
+use hashbrown::HashMap;
+
+use crate::change::{Column, Key, Offsets, conform, hash_keys, hash_rows, render};
+use crate::changelog::{self, Projection};
+use crate::error::{Result, excerpt};
+use crate::materialize::Identity;
+use crate::table::{LiveRows, Selection, Table};
+
+const NAMED_KEYS: usize = 20;
+const BYTES_PER_KEY: u64 = 200;
+
+pub struct Side<'a> {
+    pub table: &'a Table,
+    pub live: LiveRows,
+}
+
+impl<'a> Side<'a> {
+    pub async fn of(table: &'a Table) -> Result<Self> {
+        Ok(Self { table, live: LiveRows::load(table, &table.contents().await?).await? })
+    }
+
+    async fn scan(&self, columns: &[Column], mut visit: impl FnMut(&[ArrayRef])) -> Result<()> {
+        let mut own = self.table.columns()?;
+        own.retain(|own| columns.iter().any(|column| column.name == own.name));
+        for file in self.live.files.values() {
+            let mut reader = file.open(self.table, &own).await?;
+            while let Some(arrays) = reader.next().await? {
+                visit(&conform(&own, &arrays, columns, arrays[0].len())?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a table should hold.
+pub struct Reference<'a> {
+    pub rows: Side<'a>,
+    /// Whether it was folded from the table's whole history. If not, it speaks only for the keys that it has seen.
+    pub is_complete: bool,
+    /// The changes that it was folded from, and how far.
+    pub changelog: Option<(&'a Table, &'a Offsets)>,
+    /// Whether every column can come from a row before the changes, as under `soft_deletes` or `order_by`.
+    pub leans_on_old_rows: bool,
+    pub ignores_values: bool,
+}
+
+#[derive(Default)]
+struct Tally {
+    held: u32,
+    expected: u32,
+    is_mentioned: bool,
+    differs: bool,
+    /// The reference's row: one hash for its firm columns, and one for each loose one that has a value.
+    row: Option<(Key, Vec<Option<u64>>)>,
+}
+
+pub struct Comparison<'a> {
+    pub main: Side<'a>,
+    pub reference: Option<Reference<'a>>,
+    pub columns: &'a [Column],
+    pub identity: &'a Identity,
+}
+
+impl Comparison<'_> {
+    /// Calls `visit` with the key of each change, and the columns that it lacked.
+    async fn scan_changes(&self, mut visit: impl FnMut(Key, &[String])) -> Result<()> {
+        let Some((log, cut)) =
+            self.reference.as_ref().and_then(|reference| reference.changelog).filter(|_| self.identity.is_key)
+        else {
+            return Ok(());
+        };
+        let projection = Projection::new(log, &self.identity.columns)?;
+        for file in changelog::files_in_order(log).await? {
+            let mut reader = projection.open(log, &file, Selection::All).await?;
+            while let Some((events, arrays)) = projection.next(&mut reader).await? {
+                for (event, key) in events
+                    .iter()
+                    .zip(self.identity.hash(&arrays))
+                    .filter(|(event, _)| cut.passed(&event.at, event.offset))
+                {
+                    visit(key, event.unavailable());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A line for each of the first keys that are wrong, and how many there are in all.
+    pub async fn differences(&self, memory_bytes: usize) -> Result<(Vec<String>, usize)> {
+        let is_partial = self.reference.as_ref().is_some_and(|reference| !reference.is_complete);
+        // A partial fold has null where a value came from before its first change.
+        let mut is_loose = vec![
+            is_partial
+                && self.reference.as_ref().is_some_and(|reference| reference.leans_on_old_rows);
+            self.columns.len()
+        ];
+        if is_partial {
+            self.scan_changes(|_, lacking| {
+                for at in (0..is_loose.len()).filter(|at| lacking.contains(&self.columns[*at].name)) {
+                    is_loose[at] = true;
+                }
+            })
+            .await?;
+        }
+        let describe = |arrays: &[ArrayRef]| {
+            let pick = |loose: bool| {
+                arrays.iter().zip(&is_loose).filter(move |(_, own)| **own == loose).map(|(array, _)| array.clone())
+            };
+            let (rows, loose): (_, Vec<ArrayRef>) = (arrays[0].len(), pick(true).collect());
+            let cells: Vec<Vec<Key>> = loose.iter().map(|array| hash_keys(std::slice::from_ref(array), rows)).collect();
+            let firm = hash_rows(&pick(false).collect::<Vec<_>>(), rows);
+            (0..rows).map(move |row| {
+                (
+                    firm[row],
+                    loose
+                        .iter()
+                        .zip(&cells)
+                        .map(|(array, cells)| array.is_valid(row).then_some(cells[row].0))
+                        .collect::<Vec<_>>(),
+                )
+            })
+        };
+        let rows: u64 = self.main.live.files.values().map(|file| file.live_rows()).sum();
+        let passes = rows * BYTES_PER_KEY / memory_bytes as u64 + 1;
+        let (mut wrong, mut count) = (BTreeMap::new(), 0);
+        for pass in 0..passes {
+            let mut tallies: HashMap<Key, Tally> = HashMap::new();
+            let keys = |arrays: &[ArrayRef]| {
+                self.identity
+                    .hash_row(arrays)
+                    .into_iter()
+                    .zip(describe(arrays))
+                    .filter(|(key, _)| key.1 % passes == pass)
+                    .collect::<Vec<_>>()
+            };
+            if let Some(reference) = &self.reference {
+                reference
+                    .rows
+                    .scan(self.columns, |arrays| {
+                        for (key, row) in keys(arrays) {
+                            let tally = tallies.entry(key).or_default();
+                            (tally.expected, tally.row) = (
+                                tally.expected + 1,
+                                (self.identity.is_key && !reference.ignores_values).then_some(row),
+                            );
+                        }
+                    })
+                    .await?;
+            }
+            if is_partial {
+                self.scan_changes(|key, _| {
+                    if key.1 % passes == pass {
+                        tallies.entry(key).or_default().is_mentioned = true
+                    }
+                })
+                .await?;
+            }
+            self.main
+                .scan(self.columns, |arrays| {
+                    for (key, (firm, loose)) in keys(arrays) {
+                        let tally = tallies.entry(key).or_default();
+                        tally.held += 1;
+                        tally.differs |= tally.row.as_ref().is_some_and(|row| {
+                            row.0 != firm
+                                || row
+                                    .1
+                                    .iter()
+                                    .zip(&loose)
+                                    .any(|(expected, held)| expected.is_some() && expected != held)
+                        });
+                    }
+                })
+                .await?;
+            for (key, problem) in tallies.iter().filter_map(|(key, tally)| Some((*key, self.verdict(tally)?))) {
+                count += 1;
+                wrong.extend((wrong.len() < NAMED_KEYS).then_some((key, problem)));
+            }
+        }
+        Ok((self.name(wrong).await?, count))
+    }
+
+    fn verdict(&self, tally: &Tally) -> Option<&'static str> {
+        let knows_all_copies = self
+            .reference
+            .as_ref()
+            .is_some_and(|reference| reference.is_complete || (tally.is_mentioned && !reference.ignores_values));
+        match tally {
+            Tally { held: 2.., .. } if self.identity.is_key => {
+                Some("a duplicate: the table has this key more than once")
+            }
+            _ if tally.held < tally.expected => Some("missing from the table"),
+            _ if tally.held > tally.expected && knows_all_copies => {
+                Some("in the table, where the changes leave no such row")
+            }
+            Tally { differs: true, .. } => Some("its values differ from what the changes give"),
+            _ => None,
+        }
+    }
+
+    async fn name(&self, mut wrong: BTreeMap<Key, &str>) -> Result<Vec<String>> {
+        let (columns, mut lines) = (&self.identity.columns, Vec::new());
+        for side in [&self.main].into_iter().chain(self.reference.as_ref().map(|reference| &reference.rows)) {
+            if wrong.is_empty() {
+                break;
+            }
+            side.scan(columns, |arrays| {
+                for (row, key) in self.identity.hash(arrays).into_iter().enumerate() {
+                    let cells = || {
+                        columns
+                            .iter()
+                            .zip(arrays)
+                            .map(|(column, array)| {
+                                format!("{}={}", column.name, excerpt(&render::json(array, &column.kind, row), 60))
+                            })
+                            .collect::<Vec<_>>()
+                    };
+                    lines.extend(wrong.remove(&key).map(|problem| format!("{}: {problem}", cells().join(", "))));
+                }
+            })
+            .await?;
+        }
+        lines.sort();
+        Ok(lines)
+    }
+}

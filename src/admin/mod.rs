@@ -1,0 +1,21 @@
+mod check;
+mod claim;
+mod compare;
+mod completeness;
+mod finding;
+mod maintain;
+mod publish;
+mod purge;
+mod rebuild;
+mod refold;
+mod target;
+mod verify;
+
+pub use self::check::run_checks;
+pub use self::claim::claim_table;
+pub use self::finding::{Finding, Findings};
+pub use self::maintain::{Maintained, maintain_tables};
+pub use self::publish::{find_table_to_publish, follow, publish_as};
+pub use self::purge::{Purge, purge_table};
+pub use self::rebuild::rebuild_table;
+pub use self::verify::verify_table;

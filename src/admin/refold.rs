@@ -1,0 +1,125 @@
+//! A private copy of a table on local disk, folded afresh from its topics or its changelog: for `verify` and `rebuild`.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::catalog::{self, Access};
+use crate::change::Offsets;
+use crate::config::{Config, DeleteFormat, nearest};
+use crate::coordinator::setup::new_table;
+use crate::dead_letters::DeadLetters;
+use crate::error::{Error, Result};
+use crate::materialize::{IndexBudget, Materializer};
+use crate::observe::TableStates;
+use crate::pipeline::Pipeline;
+use crate::source::{Input, View};
+use crate::table::Table;
+use crate::table::evolve::without_ids;
+use crate::table::profile::{self, Profile};
+use crate::table::state::State;
+
+pub struct Refold {
+    pub config: Arc<Config>,
+    _directory: tempfile::TempDir,
+    _lock: File,
+}
+
+const PREFIX: &str = "refold-";
+
+/// Removes the copies that killed commands have left. A live one holds a lock on its directory.
+pub fn remove_abandoned(state_dir: &Path) {
+    let entries = std::fs::read_dir(state_dir).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
+        // It is locked before anything is put in it.
+        let is_filled = entry.path().join("catalog.db").exists();
+        if is_filled && File::open(entry.path()).is_ok_and(|directory| directory.try_lock().is_ok()) {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+impl Refold {
+    pub fn new(config: &Config, main: &Table, profile: &Profile) -> Result<Self> {
+        remove_abandoned(&config.state_dir);
+        let make = || {
+            crate::state_dir::create(&config.state_dir)?;
+            let owner_only = Permissions::from_mode(0o700);
+            let directory =
+                tempfile::Builder::new().prefix(PREFIX).permissions(owner_only).tempdir_in(&config.state_dir)?;
+            let lock = File::open(directory.path())?;
+            lock.lock().map(|()| (directory, lock))
+        };
+        let (directory, lock) = make().map_err(|error: std::io::Error| {
+            Error::bad_setting(format!("cannot use the state directory {}: {error}", config.state_dir.display()))
+        })?;
+        let topics = profile.topics.iter().cloned().collect();
+        let config = Arc::new(config.for_refold(&main.name, main.settings(), topics, directory.path()));
+        Ok(Self { config, _directory: directory, _lock: lock })
+    }
+
+    /// An empty table with the columns and key of `main`, which begins at `origin`.
+    pub async fn create(&self, main: &Table, profile: &Profile, origin: &State) -> Result<Table> {
+        let (settings, columns) =
+            (self.config.settings_of(&main.name), main.columns()?.iter().map(without_ids).collect::<Vec<_>>());
+        let mut table =
+            new_table(&settings, &Profile { deletes: DeleteFormat::Vector, ..profile.clone() }, &columns, origin)?;
+        // A default name may be a column of other topics, which are not read here. Only one that looks misspelt is sought.
+        let looks_misspelt = |name: &str| nearest(name, columns.iter().map(|column| column.name.as_str())).is_some();
+        let mut checked = profile::checked_exclusions(main.metadata());
+        checked.extend(settings.exclude.of_defaults.iter().filter(|name| !looks_misspelt(name)).cloned());
+        table.properties.insert(profile::EXCLUDED.into(), serde_json::to_string(&checked)?);
+        Table::create(&catalog::connect(&self.config, Access::Create).await?, &main.name, &settings, table).await
+    }
+
+    /// The table's topics, read without joining the consumer group.
+    pub async fn open_source(&self, dump: Option<&Path>) -> Result<(Input, Arc<View>)> {
+        let input = Input::open(&self.config, dump, true).await?;
+        let view = input.source().view().borrow().clone();
+        Ok((input, view))
+    }
+
+    /// Without `dead_letters`, bad records go to a table that ends with the copy.
+    pub async fn fold_source(
+        &self,
+        table: &mut Table,
+        input: Input,
+        limit: Option<Offsets>,
+        dead_letters: Option<DeadLetters>,
+        shutdown: &CancellationToken,
+    ) -> Result<()> {
+        let (config, catalog) = (self.config.clone(), table.catalog().clone());
+        let folded = Pipeline {
+            dead_letters: dead_letters.or(DeadLetters::new(&config, &catalog)?),
+            previous_sink: None,
+            awaited: Vec::new(),
+            config,
+            catalog,
+            source: input.source(),
+            states: TableStates::new(None),
+            until_idle: true,
+            limit,
+            shutdown: shutdown.clone(),
+        }
+        .run()
+        .await;
+        folded.and(input.close().await)?;
+        if shutdown.is_cancelled() {
+            Err(Error::stop("interrupted; the table is unchanged"))
+        } else {
+            table.refresh().await
+        }
+    }
+
+    pub async fn fold_changelog(&self, table: Table, changelog: Table, until: Offsets) -> Result<Table> {
+        let limit = self.config.memory_limit;
+        let mut materializer =
+            Materializer::new(table, Arc::new(IndexBudget::new(limit / 4, self.config.state_dir.clone())))
+                .replaying(changelog, until);
+        while materializer.step(&Offsets::default(), limit / 8).await?.leaves_work() {}
+        Ok(materializer.main)
+    }
+}

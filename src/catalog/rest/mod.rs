@@ -1,0 +1,210 @@
+//! Iceberg's REST catalog protocol.
+
+mod client;
+mod mirror;
+mod vended;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+use iceberg::{TableRequirement, TableUpdate};
+use reqwest::{Method, StatusCode};
+use serde_json::{Value, json};
+
+use self::client::{RestClient, TableAnswer};
+use self::vended::Vended;
+use super::interface::{Catalog, Loaded, NewTable, Outcome, Response};
+use crate::config::{Access, CatalogSettings, TableName};
+use crate::error::{ErrorKind, Result};
+use crate::http::Answer;
+use crate::storage::{AnyStore, Store};
+
+type TableStore = (Arc<Vended>, Arc<dyn Store>);
+
+pub struct RestCatalog {
+    client: Arc<RestClient>,
+    /// For tables that come with no storage settings of their own.
+    shared_store: Arc<dyn Store>,
+    stores: Mutex<HashMap<TableName, TableStore>>,
+    access: Access,
+}
+
+impl RestCatalog {
+    pub async fn connect(settings: &CatalogSettings) -> Result<Self> {
+        let client = Arc::new(RestClient::connect(settings).await?);
+        Ok(Self {
+            shared_store: Arc::new(AnyStore::new(client.properties.clone(), None, &settings.access)),
+            client,
+            stores: Mutex::default(),
+            access: settings.access.clone(),
+        })
+    }
+
+    fn store_for(&self, name: &TableName, answer: &TableAnswer) -> Arc<dyn Store> {
+        let properties = answer.storage_properties();
+        if !properties
+            .keys()
+            .any(|name| ["s3.", "gcs.", "adls.", "client."].iter().any(|prefix| name.starts_with(prefix)))
+        {
+            return self.shared_store.clone();
+        }
+        let mut stores = self.stores.lock().unwrap_or_else(PoisonError::into_inner);
+        let (vended, store) = stores.entry(name.clone()).or_insert_with(|| {
+            let vended = Arc::new(Vended::new(self.client.clone(), name.clone()));
+            (vended.clone(), Arc::new(AnyStore::new(self.client.properties.clone(), Some(vended), &self.access)))
+        });
+        vended.update(properties);
+        store.clone()
+    }
+
+    async fn post_table(&self, name: &TableName, body: &Value) -> Result<Answer> {
+        self.client
+            .call(
+                Method::POST,
+                self.client.url(&["namespaces", &self.client.namespace(&name.namespace), "tables"]),
+                Some(body),
+            )
+            .await
+    }
+
+    async fn create_namespace(&self, namespace: &str) -> Result<()> {
+        let levels: Vec<&str> = namespace.split('.').collect();
+        for depth in 1..=levels.len() {
+            let known = self
+                .client
+                .call(
+                    Method::GET,
+                    self.client.url(&["namespaces", &self.client.namespace(&levels[..depth].join("."))]),
+                    None,
+                )
+                .await?;
+            if known.status != StatusCode::NOT_FOUND {
+                continue;
+            }
+            let answer = self
+                .client
+                .call(
+                    Method::POST,
+                    self.client.url(&["namespaces"]),
+                    Some(&json!({"namespace": levels[..depth], "properties": {}})),
+                )
+                .await?;
+            if !answer.status.is_success() && answer.status != StatusCode::CONFLICT {
+                return Err(answer.error());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What an answer to a create or a commit says about its outcome.
+fn outcome(answer: Result<Answer>, store: impl FnOnce(&TableAnswer) -> Arc<dyn Store>) -> Result<Outcome<Loaded>> {
+    let answer = match answer {
+        Err(error) if error.kind == ErrorKind::Outage => return Ok(Outcome::Unknown(error)),
+        answer => answer?,
+    };
+    match answer.status.as_u16() {
+        409 => Ok(Outcome::Conflict),
+        408 | 500.. => Ok(Outcome::Unknown(answer.error())),
+        200..300 => {
+            let loaded = answer.parse().and_then(|table: TableAnswer| {
+                Loaded::parse(
+                    table.metadata.get().as_bytes(),
+                    table.metadata_location.clone().unwrap_or_default(),
+                    store(&table),
+                )
+            });
+            Ok(loaded.map_or_else(Outcome::Unknown, Outcome::Committed))
+        }
+        _ => Err(answer.error()),
+    }
+}
+
+#[async_trait]
+impl Catalog for RestCatalog {
+    fn identity(&self) -> String {
+        "a REST catalog".into()
+    }
+
+    async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
+        let Some(answer) = self.client.load_table(name).await? else { return Ok(None) };
+        let store = self.store_for(name, &answer);
+        match known.filter(|known| Some(&known.location) == answer.metadata_location.as_ref()) {
+            Some(known) => Ok(Some(known.clone())),
+            None => {
+                Loaded::parse(answer.metadata.get().as_bytes(), answer.metadata_location.unwrap_or_default(), store)
+                    .map(Some)
+            }
+        }
+    }
+
+    async fn create(&self, name: &TableName, mut table: NewTable) -> Result<Response> {
+        self.create_namespace(&name.namespace).await?;
+        table.properties.insert("format-version".into(), (table.version as u8).to_string());
+        let spec = table.spec.bind(table.schema.clone())?;
+        let mut body = json!({"name": name.table, "schema": table.schema, "partition-spec": spec, "properties": table.properties, "stage-create": false});
+        // Glue's endpoint, for one, wants the client to choose.
+        if let Some(root) = self.client.properties.get("location-root") {
+            body["location"] = super::metadata_file::table_location(root.trim_end_matches('/'), name).into();
+        }
+        outcome(self.post_table(name, &body).await, |answer| self.store_for(name, answer)).map(Response::from)
+    }
+
+    async fn commit(
+        &self,
+        name: &TableName,
+        base: &Loaded,
+        requirements: Vec<TableRequirement>,
+        updates: Vec<TableUpdate>,
+    ) -> Result<Response> {
+        let identifier = json!({"namespace": name.namespace.split('.').collect::<Vec<_>>(), "name": name.table});
+        let body = json!({"identifier": identifier, "requirements": requirements, "updates": updates});
+        outcome(self.client.call(Method::POST, self.client.table_url(name), Some(&body)).await, |_| base.store.clone())
+            .map(Response::from)
+    }
+
+    async fn list(&self) -> Result<Vec<TableName>> {
+        let dotted = |levels: &Value| {
+            levels.as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(".")
+        };
+        let mut pending: Vec<String> =
+            self.client.pages(self.client.url(&["namespaces"]), "namespaces").await?.iter().map(dotted).collect();
+        let mut tables = Vec::new();
+        while let Some(namespace) = pending.pop() {
+            let encoded = self.client.namespace(&namespace);
+            match self.client.pages(self.client.url(&["namespaces", &encoded, "tables"]), "identifiers").await {
+                Ok(found) => tables
+                    .extend(found.iter().filter_map(|table| Some(TableName::new(&namespace, table["name"].as_str()?)))),
+                // A shared catalog has namespaces that are not ours to see.
+                Err(error) if error.kind != ErrorKind::Outage => continue,
+                Err(error) => return Err(error),
+            }
+            let mut url = self.client.url(&["namespaces"]);
+            url.query_pairs_mut().append_pair("parent", &encoded);
+            // Catalogs without nested namespaces refuse this, or ignore the parent.
+            let children = self.client.pages(url, "namespaces").await.unwrap_or_default();
+            pending.extend(children.iter().map(dotted).filter(|child| child.starts_with(&format!("{namespace}."))));
+        }
+        Ok(tables)
+    }
+
+    async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {
+        let schema = json!({"type": "struct", "fields": [{"id": 1, "name": "id", "required": false, "type": "long"}]});
+        let staged =
+            self.post_table(name, &json!({"name": name.table, "schema": schema, "stage-create": true})).await?;
+        if matches!(staged.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            return Err(staged.error().at(format_args!("creating table {name}")));
+        }
+        let Ok(answer) = staged.parse::<TableAnswer>() else {
+            let root = ["location-root", "warehouse"]
+                .iter()
+                .find_map(|name| self.client.properties.get(*name).filter(|root| root.contains("://")));
+            return Ok(root.map(|root| {
+                (super::metadata_file::table_location(root.trim_end_matches('/'), name), self.shared_store.clone())
+            }));
+        };
+        let metadata: Value = serde_json::from_str(answer.metadata.get())?;
+        Ok(metadata["location"].as_str().map(|location| (location.to_owned(), self.store_for(name, &answer))))
+    }
+}

@@ -1,0 +1,277 @@
+//! The catalog in SQLite or PostgreSQL, in the tables that Iceberg's JdbcCatalog and PyIceberg use.
+
+mod mirror;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use iceberg::{TableRequirement, TableUpdate};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use sqlx::any::{AnyPoolOptions, AnyRow};
+use sqlx::{AnyPool, Executor, Row};
+
+use super::interface::{Access, Catalog, Loaded, NewTable, Outcome, Response};
+use super::metadata_file::{self, table_location};
+use crate::config::{self, Config, TableName};
+use crate::error::{Error, ErrorKind, Result};
+use crate::storage::{AnyStore, Store, directory_uri};
+
+const LAYOUT: [&str; 2] = [
+    "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, \
+     table_name VARCHAR(255) NOT NULL, metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5), \
+     PRIMARY KEY (catalog_name, table_namespace, table_name))",
+    "CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL, \
+     property_key VARCHAR(255) NOT NULL, property_value VARCHAR(1000), PRIMARY KEY (catalog_name, namespace, property_key))",
+];
+
+pub struct SqlCatalog {
+    /// None for a catalog that was never set up, which reads as empty.
+    pool: Option<AnyPool>,
+    /// The older layout has no `iceberg_type`, and no views.
+    has_types: bool,
+    identity: String,
+    name: String,
+    warehouse: String,
+    store: Arc<dyn Store>,
+}
+
+fn failure(error: sqlx::Error) -> Error {
+    let code = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
+    let kind = match (&error, &*code) {
+        (sqlx::Error::Configuration(_), _) | (_, "3D000") => ErrorKind::BadSetting,
+        // PostgreSQL's codes for credentials and privileges; SQLite's for a file that is read-only or cannot be opened.
+        (sqlx::Error::Tls(_), _) | (_, "28000" | "28P01" | "42501" | "8" | "14") => ErrorKind::Denied,
+        // Too long a value in PostgreSQL; a file that is corrupt, or no database, in SQLite.
+        (_, "22001" | "11" | "26") => ErrorKind::Stop,
+        _ => ErrorKind::Outage,
+    };
+    Error::new(kind, format!("the SQL catalog: {error}"))
+}
+
+/// What a URL leaves out, the driver takes from PostgreSQL's variables and `.pgpass`, and sends to the server.
+fn withhold_environment(url: &mut url::Url, access: &config::Access) -> Result<()> {
+    let given: Vec<String> = url.query_pairs().map(|(name, _)| name.into_owned()).collect();
+    let has = |name: &str| given.iter().any(|known| known == name);
+    let variables = [
+        ("PGUSER", has("user") || !url.username().is_empty()),
+        ("PGDATABASE", has("dbname") || !url.path().trim_start_matches('/').is_empty()),
+        ("PGAPPNAME", has("application_name")),
+        ("PGSSLCERT", has("sslcert")),
+        ("PGSSLKEY", has("sslkey")),
+        ("PGOPTIONS", false),
+    ];
+    for (variable, is_overridden) in variables {
+        if !is_overridden && std::env::var_os(variable).is_some() {
+            access
+                .check_variable(variable)
+                .map_err(|problem| Error::bad_setting(format!("the SQL catalog: {problem}")))?;
+        }
+    }
+    if url.password().is_none() && !has("password") {
+        url.query_pairs_mut().append_pair("password", "");
+    }
+    Ok(())
+}
+
+fn database_url(config: &Config, access: Access) -> Result<Option<String>> {
+    let uri = config.catalog.uri.as_deref().map(|uri| uri.trim_start_matches("jdbc:"));
+    let file = match uri.map(|uri| (uri, uri.split_once(':'))) {
+        None => config.warehouse.join("catalog.db"),
+        Some((_, Some(("sqlite", path)))) => path.strip_prefix("//").unwrap_or(path).into(),
+        Some((uri, Some(("postgres" | "postgresql", _)))) => {
+            let mut url =
+                url::Url::parse(uri).map_err(|error| Error::bad_setting(format!("setting `catalog.uri`: {error}")))?;
+            for name in ["user", "password"] {
+                url.query_pairs_mut()
+                    .extend_pairs(config.catalog.properties.get(&format!("jdbc.{name}")).map(|value| (name, value)));
+            }
+            if matches!(config.catalog.access, config::Access::Only { .. }) {
+                withhold_environment(&mut url, &config.catalog.access)?;
+            }
+            return Ok(Some(url.into()));
+        }
+        Some(_) => {
+            return Err(Error::bad_setting(
+                "setting `catalog.uri`: a SQL catalog's starts with sqlite: or postgres://",
+            ));
+        }
+    };
+    if access == Access::Existing && !file.exists() {
+        return Ok(None);
+    }
+    if let Some(directory) = file.parent() {
+        std::fs::create_dir_all(directory).map_err(|error| {
+            Error::bad_setting(format!("cannot create the directory {}: {error}", directory.display()))
+        })?;
+    }
+    Ok(Some(format!("sqlite:{}?mode=rwc", utf8_percent_encode(&file.to_string_lossy(), NON_ALPHANUMERIC))))
+}
+
+async fn has_column(pool: &AnyPool, column: &str) -> Result<bool> {
+    let statement = format!("SELECT {column} FROM iceberg_tables WHERE 1 = 0");
+    let Err(error) = pool.execute(statement.as_str()).await else { return Ok(true) };
+    // No such table or column, in SQLite's and in PostgreSQL's words.
+    let code = error.as_database_error().and_then(|error| error.code());
+    let is_missing = code.is_some_and(|code| ["1", "42P01", "42703"].contains(&&*code));
+    if is_missing { Ok(false) } else { Err(failure(error)) }
+}
+
+async fn identity(pool: &AnyPool, is_sqlite: bool) -> Result<String> {
+    let question =
+        if is_sqlite { "SELECT file FROM pragma_database_list" } else { "SELECT CAST(current_database() AS TEXT)" };
+    let name: String = pool.fetch_one(question).await.and_then(|row| row.try_get(0)).map_err(failure)?;
+    Ok(if is_sqlite {
+        sqlite_identity(name.as_ref()).unwrap_or(name)
+    } else {
+        format!("the PostgreSQL database {name}")
+    })
+}
+
+impl SqlCatalog {
+    pub async fn connect(config: &Config, access: Access) -> Result<Self> {
+        let url = database_url(config, access)?;
+        let mut catalog = Self {
+            pool: None,
+            has_types: true,
+            identity: String::new(),
+            name: config.catalog.name.clone(),
+            warehouse: directory_uri(
+                config.catalog.warehouse.as_deref().unwrap_or(&config.warehouse.to_string_lossy()),
+            ),
+            store: Arc::new(AnyStore::new(config.catalog.properties.clone(), None, &config.catalog.access)),
+        };
+        let Some(url) = url else { return Ok(catalog) };
+        sqlx::any::install_default_drivers();
+        // A pool hides why it cannot connect behind its own timeout.
+        drop(<sqlx::AnyConnection as sqlx::Connection>::connect(&url).await.map_err(failure)?);
+        let connections = if url.starts_with("sqlite") { 1 } else { 4 };
+        let pool = AnyPoolOptions::new()
+            .max_connections(connections)
+            .acquire_timeout(Duration::from_secs(30))
+            .connect(&url)
+            .await
+            .map_err(failure)?;
+        if !has_column(&pool, "table_name").await? {
+            if access == Access::Existing {
+                return Ok(catalog);
+            }
+            // The table that is probed for comes last, so that a rival never sees half a layout.
+            for statement in LAYOUT.iter().rev() {
+                pool.execute(*statement).await.map_err(failure)?;
+            }
+        }
+        catalog.identity = identity(&pool, url.starts_with("sqlite")).await?;
+        catalog.has_types = has_column(&pool, "iceberg_type").await?;
+        catalog.pool = Some(pool);
+        Ok(catalog)
+    }
+
+    fn query<'a>(
+        &'a self,
+        statement: &'a str,
+        values: &[&'a str],
+    ) -> sqlx::query::Query<'a, sqlx::Any, sqlx::any::AnyArguments<'a>> {
+        values.iter().fold(sqlx::query(statement).bind(&self.name), |query, value| query.bind(*value))
+    }
+
+    async fn select(&self, columns: &str, condition: &str, values: &[&str]) -> Result<Vec<AnyRow>> {
+        let Some(pool) = &self.pool else { return Ok(Vec::new()) };
+        let tables_only = if self.has_types { "AND (iceberg_type IS NULL OR iceberg_type = 'TABLE')" } else { "" };
+        let statement =
+            format!("SELECT {columns} FROM iceberg_tables WHERE catalog_name = $1 {condition} {tables_only}");
+        self.query(&statement, values).fetch_all(pool).await.map_err(failure)
+    }
+
+    async fn add_namespace(&self, name: &TableName) -> Result<()> {
+        let insert =
+            "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
+        self.change_one_row(insert, &[&name.namespace]).await?.landed().map(drop)
+    }
+
+    async fn add_table(&self, name: &TableName, location: &str) -> Result<Outcome<()>> {
+        let (column, value) = if self.has_types { (", iceberg_type", ", 'TABLE'") } else { ("", "") };
+        let insert = format!(
+            "INSERT INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location{column}) VALUES ($1, $2, $3, $4{value}) ON CONFLICT DO NOTHING"
+        );
+        self.change_one_row(&insert, &[&name.namespace, &name.table, location]).await
+    }
+
+    async fn swap_pointer(&self, name: &TableName, from: &str, to: &str) -> Result<Outcome<()>> {
+        let update = "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 \
+                      WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3 AND metadata_location = $5";
+        self.change_one_row(update, &[&name.namespace, &name.table, to, from]).await
+    }
+
+    async fn change_one_row(&self, statement: &str, values: &[&str]) -> Result<Outcome<()>> {
+        let pool = self.pool.as_ref().ok_or_else(|| Error::stop("the SQL catalog does not exist"))?;
+        match self.query(statement, values).execute(pool).await.map_err(failure) {
+            Ok(done) if done.rows_affected() == 1 => Ok(Outcome::Committed(())),
+            Ok(_) => Ok(Outcome::Conflict),
+            Err(error) if error.kind == ErrorKind::Outage => Ok(Outcome::Unknown(error)),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+#[async_trait]
+impl Catalog for SqlCatalog {
+    fn identity(&self) -> String {
+        self.identity.clone()
+    }
+
+    async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
+        let rows = self
+            .select(
+                "metadata_location",
+                "AND table_namespace = $2 AND table_name = $3",
+                &[&name.namespace, &name.table],
+            )
+            .await?;
+        let Some(row) = rows.first() else { return Ok(None) };
+        metadata_file::read(&self.store, row.try_get(0).map_err(failure)?, known).await.map(Some)
+    }
+
+    async fn create(&self, name: &TableName, table: NewTable) -> Result<Response> {
+        self.add_namespace(name).await?;
+        let staged = metadata_file::stage_first(&self.store, table_location(&self.warehouse, name), table).await?;
+        let swap = self.add_table(name, &staged.loaded.location).await?;
+        Ok(staged.after_swap(swap).await)
+    }
+
+    async fn commit(
+        &self,
+        name: &TableName,
+        base: &Loaded,
+        requirements: Vec<TableRequirement>,
+        updates: Vec<TableUpdate>,
+    ) -> Result<Response> {
+        let Some(staged) = metadata_file::stage_next(base, &requirements, updates).await? else {
+            return Ok(Outcome::Conflict.into());
+        };
+        let swap = self.swap_pointer(name, &base.location, &staged.loaded.location).await?;
+        Ok(staged.after_swap(swap).await)
+    }
+
+    async fn list(&self) -> Result<Vec<TableName>> {
+        let rows = self.select("table_namespace, table_name", "", &[]).await?;
+        rows.iter()
+            .map(|row| Ok(TableName { namespace: row.try_get(0)?, table: row.try_get(1)? }))
+            .collect::<Result<_, _>>()
+            .map_err(failure)
+    }
+
+    async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let delete = "DELETE FROM iceberg_tables WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
+        self.change_one_row(delete, &[&name.namespace, &name.table]).await?.landed().map(drop)
+    }
+
+    async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {
+        Ok(Some((table_location(&self.warehouse, name), self.store.clone())))
+    }
+}
+
+/// The identity of the SQLite catalog in this file, if there is one.
+pub fn sqlite_identity(file: &std::path::Path) -> Option<String> {
+    Some(format!("the SQLite catalog {}", file.canonicalize().ok()?.display()))
+}

@@ -1,0 +1,114 @@
+//! The commands that check, repair or maintain a table, and what they print.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::output::print;
+use crate::admin::{self, Finding, Findings, Maintained, Purge};
+use crate::config::{Config, PublishFormat};
+use crate::error::Result;
+use crate::maintain::Work;
+use crate::observe::safe_line;
+use crate::publish::Mirrors;
+
+fn describe(work: &Work, dry_run: bool) -> String {
+    let parts = [
+        (work.compacted_files, ["compacted", "compact"], "data files"),
+        (work.removed_delete_files, ["folded or dropped", "fold or drop"], "delete files"),
+        (work.trimmed_files, ["trimmed", "trim"], "changelog files"),
+        (work.changed_tags, ["set or removed", "set or remove"], "daily tags"),
+        (work.removed_refs, ["removed", "remove"], "outlived branches and tags"),
+        (work.expired_snapshots, ["expired", "expire"], "snapshots"),
+        (work.deleted_files, ["deleted", "delete"], "files that only those used"),
+        (work.orphans.len(), ["removed", "remove"], "orphan files"),
+    ];
+    let done: Vec<String> = parts
+        .iter()
+        .filter(|(count, ..)| *count > 0)
+        .map(|(count, verb, what)| format!("{} {count} {what}", verb[usize::from(dry_run)]))
+        .collect();
+    if done.is_empty() {
+        "nothing to do".into()
+    } else {
+        format!("{}{}", if dry_run { "would " } else { "" }, done.join(", "))
+    }
+}
+
+/// Findings that are printed as they come.
+pub fn printed_findings() -> Findings {
+    Findings::new(|finding: &Finding<'_>| {
+        print(safe_line(&format!("{:<6} {}", if finding.is_ok { "ok" } else { "FAILED" }, finding.subject)))?;
+        for problem in finding.problems {
+            print(safe_line(&format!("         {problem}")))?;
+        }
+        if finding.omitted > 0 { print(format!("         and {} more", finding.omitted)) } else { Ok(()) }
+    })
+}
+
+pub async fn maintain(config: &Config, name: Option<&str>, dry_run: bool) -> Result<()> {
+    const UNKNOWN_RETENTION: &str =
+        "; nothing expires, since it does not store its retention yet: pass the sink's --config, or run the sink once";
+    let report = |done: &Maintained| {
+        let note = if done.knows_retention { "" } else { UNKNOWN_RETENTION };
+        print(safe_line(&format!("{}: {}{note}", done.table, describe(&done.work, dry_run))))?;
+        for orphan in done.work.orphans.iter().filter(|_| dry_run) {
+            print(safe_line(&format!("  orphan {orphan}")))?;
+        }
+        Ok(())
+    };
+    admin::maintain_tables(config, name, dry_run, &report).await
+}
+
+pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat]) -> Result<()> {
+    let mut table = admin::find_table_to_publish(&config, name).await?;
+    // Hudi goes first, since it may add a snapshot.
+    for format in PublishFormat::ALL.into_iter().rev().filter(|format| formats.contains(format)) {
+        admin::publish_as(&config, &mut table, format).await?;
+        print(safe_line(&format!(
+            "{} is published as {format} at {}",
+            table.name,
+            crate::publish::location(&table, format)
+        )))?;
+    }
+    Mirrors::new(config).update(&mut table).await
+}
+
+pub async fn rebuild(
+    config: &Config,
+    name: &str,
+    dump: Option<&Path>,
+    accept_loss: bool,
+    shutdown: CancellationToken,
+) -> Result<()> {
+    let (mut table, rows) = admin::rebuild_table(config, name, dump, accept_loss, shutdown).await?;
+    print(format!("{} is rebuilt, with {rows} rows", table.name))?;
+    admin::follow(config, &mut table).await
+}
+
+pub async fn purge(config: &Config, name: &str, dry_run: bool) -> Result<()> {
+    let (name, purge) = admin::purge_table(config, name, dry_run).await?;
+    let summary = match &purge {
+        Purge::Planned { stored } if stored.is_empty() => {
+            "no snapshot has an excluded column; would blank its dead letters".to_owned()
+        }
+        Purge::Planned { stored } => {
+            format!("would drop {stored:?}, expire every older snapshot, and blank its dead letters")
+        }
+        Purge::Done { columns, work } => format!("no snapshot has {columns:?}; {}", describe(work, false)),
+    };
+    print(safe_line(&format!("{name}: {summary}")))?;
+    if dry_run {
+        return Ok(());
+    }
+    print(
+        "Out of reach: Kafka's topics, a bucket's older versions, and files that were imported from another location.",
+    )
+}
+
+pub async fn claim(config: &Config, name: &str) -> Result<()> {
+    let table = admin::claim_table(config, name).await?;
+    let owner = table.catalog().identity();
+    print(safe_line(&format!("{} now belongs to {owner}; Frazil refuses it through any other", table.name)))
+}

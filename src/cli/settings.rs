@@ -1,0 +1,135 @@
+//! The settings that come out of the files, the environment and the flags.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::args::{Common, Job, JobFlags, Server};
+use crate::config::{Access, Config, Document, Properties};
+use crate::connect::settings::{self, Problem, is_connector_file, read_properties};
+use crate::error::{Error, Result};
+use crate::observe;
+
+impl Common {
+    /// The flag stands for its setting, and `--set` still outranks it.
+    pub fn listen_as(&mut self, server: &Server) {
+        if let Some(address) = &server.listen {
+            self.set.insert(0, format!("api.listen={address}"));
+        }
+    }
+
+    /// The file, under the environment, under the flags.
+    pub fn document(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Document> {
+        self.with_flags(file.or(self.config.as_deref()).map(Document::read).transpose()?.unwrap_or_default(), flags)
+    }
+
+    pub fn connector_file<'a>(&'a self, file: Option<&'a Path>) -> Option<&'a Path> {
+        file.or(self.config.as_deref()).filter(|path| is_connector_file(path))
+    }
+
+    /// The TOML file of `--config`, where the command's argument is a connector.
+    pub fn under_connector(&self) -> Result<Document> {
+        let file = self.config.as_deref().filter(|path| !is_connector_file(path));
+        Ok(file.map(Document::read).transpose()?.unwrap_or_default())
+    }
+
+    pub fn with_flags(&self, mut document: Document, flags: &JobFlags) -> Result<Document> {
+        if flags.topics.is_some() || flags.topics_regex.is_some() {
+            for key in ["topics", "topics_regex"] {
+                document.remove("kafka", key);
+            }
+        }
+        let given: [(&[&str], _); 7] = [
+            (&["warehouse"], &self.warehouse),
+            (&["state_dir"], &self.state_dir),
+            (&["kafka", "brokers"], &flags.brokers),
+            (&["kafka", "topics"], &flags.topics),
+            (&["kafka", "topics_regex"], &flags.topics_regex),
+            (&["schema_registry", "url"], &flags.schema_registry),
+            (&["defaults", "deletes"], &flags.deletes),
+        ];
+        for (path, value) in given.into_iter().filter_map(|(path, value)| Some((path, value.as_deref()?))) {
+            document.set(path, value);
+        }
+        self.set.iter().try_for_each(|assignment| document.assign(assignment)).map(|()| document)
+    }
+
+    pub fn config(&self, job: &Job) -> Result<Arc<Config>> {
+        self.config_with(job.file.as_deref(), &job.flags)
+    }
+
+    pub fn config_with(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Arc<Config>> {
+        // TOML can lie under a connector's file. In any other pair, one would be ignored with all its rules.
+        if let (Some(file), Some(other)) = (file, self.config.as_deref())
+            && file != other
+            && (is_connector_file(other) || !is_connector_file(file))
+        {
+            let (file, other) = (file.display(), other.display());
+            return Err(Error::bad_setting(format!(
+                "both {file} and {other} (--config or FRAZIL_CONFIG) are given; name one"
+            )));
+        }
+        match self.connector_file(file) {
+            Some(connector) => config_of_connector(self, connector, flags),
+            None => finish(self.document(file, flags)?),
+        }
+    }
+}
+
+pub fn finish(mut document: Document) -> Result<Arc<Config>> {
+    document.resolve()?;
+    validate(document)
+}
+
+/// For a document whose references are filled in.
+pub fn validate(document: Document) -> Result<Arc<Config>> {
+    for secret in document.secrets().iter() {
+        observe::keep_secret(secret);
+    }
+    Config::from_document(document).map(Arc::new)
+}
+
+pub struct Converted {
+    pub connector: Properties,
+    pub document: Document,
+    /// A line for each reason why keys have no meaning here.
+    pub notes: Vec<String>,
+}
+
+fn note_lines(whose: &str, notes: &[Problem]) -> Vec<String> {
+    let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for note in notes.iter() {
+        by_reason.entry(note.message.as_str()).or_default().push(note.key.as_str());
+    }
+    by_reason.iter().map(|(why, keys)| format!("no meaning here: {whose}{} ({why})", keys.join(", "))).collect()
+}
+
+pub fn converted(common: &Common, path: &Path, flags: &JobFlags, access: Option<&Access>) -> Result<Converted> {
+    let connector = read_properties(path)?;
+    let worker = common.worker.as_deref().map(read_properties).transpose()?.unwrap_or_default();
+    let mut base = common.under_connector()?;
+    if access.is_some() {
+        base.resolve()?;
+    }
+    let translation = settings::translate(&connector, &worker, &base, access).map_err(|problems| {
+        let lines: Vec<String> =
+            problems.iter().map(|problem| format!("`{}`: {}", problem.key, problem.message)).collect();
+        Error::bad_setting(lines.join(". ")).at(path.display())
+    })?;
+    let notes = [note_lines("", &translation.notes), note_lines("the worker's ", &translation.worker_notes)].concat();
+    Ok(Converted { connector, document: common.with_flags(translation.document, flags)?, notes })
+}
+
+pub fn config_of_connector(common: &Common, path: &Path, flags: &JobFlags) -> Result<Arc<Config>> {
+    let Converted { connector, mut document, notes } = converted(common, path, flags, Some(&Access::All))?;
+    for note in notes.iter() {
+        tracing::warn!("{note}");
+    }
+    // The file's references are filled in by now, and what they gave must not be taken for another reference.
+    let mut overrides = common.with_flags(Document::default(), flags)?;
+    overrides.resolve()?;
+    document.overlay(overrides);
+    let mut config = validate(document)?;
+    Arc::make_mut(&mut config).connector = Some(connector);
+    Ok(config)
+}

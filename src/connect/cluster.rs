@@ -1,0 +1,52 @@
+//! Runs every connector that the config topic lists. Each connector's group spreads its work over the workers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+
+use super::connector::Connector;
+use super::posted::Loader;
+use super::supervise::{Ending, keep_running};
+use super::worker::Worker;
+use crate::error::{Error, ErrorKind, Result};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+
+/// Ends only over a setting that is wrong. While Kafka is away, the connectors keep their last orders.
+pub async fn follow(worker: &Arc<Worker>, loader: &Loader, running: &mut JoinSet<Result<()>>) -> Result<()> {
+    let mut has_failed = false;
+    loop {
+        let own = worker.clone();
+        let caught_up = tokio::task::spawn_blocking(move || own.catch_up()).await?;
+        match &caught_up {
+            Err(cause) if cause.kind == ErrorKind::BadSetting => return Err(cause.clone()),
+            Err(cause) if !has_failed => tracing::warn!("retrying: {cause}"),
+            Ok(()) if has_failed => tracing::info!("the connectors' topic can be read again"),
+            _ => {}
+        }
+        has_failed = caught_up.is_err();
+        for connector in worker.take_arrivals() {
+            let (loader, runtime) = (loader.clone(), Handle::current());
+            // Closing a Kafka client blocks, which on a thread of its own holds up no other connector.
+            running.spawn_blocking(move || runtime.block_on(run_connector(&connector, &loader)));
+        }
+        while let Some(ended) = running.try_join_next() {
+            // These were deleted, and the log has how they ended.
+            let _ = ended?;
+        }
+        tokio::time::sleep(if has_failed { 4 * FOLLOW_EVERY } else { FOLLOW_EVERY }).await;
+    }
+}
+
+async fn run_connector(connector: &Connector, loader: &Loader) -> Result<()> {
+    let name = &connector.name;
+    tracing::info!("connector {name} begins in this worker");
+    let outcome = keep_running(connector, Ending::AwaitRestart, |properties| loader.load(name, properties)).await;
+    match &outcome {
+        Ok(()) => tracing::info!("connector {name} has ended in this worker"),
+        Err(cause) => tracing::error!("connector {name} has ended in this worker: {cause}"),
+    }
+    outcome.map_err(|_| Error::stop(format!("connector {name} did not end cleanly, for the reason above")))
+}

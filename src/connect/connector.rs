@@ -1,0 +1,129 @@
+//! One connector in this worker: what is asked of it, and what is known of it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::connector_status::{ConnectorStatus, Observation, Phase};
+use crate::config::Properties;
+use crate::observe::TableStates;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Target {
+    #[default]
+    Running,
+    Paused,
+    Stopped,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct DesiredState {
+    /// As written, with their secrets.
+    pub properties: Properties,
+    pub target: Target,
+    /// Each changes with a request to restart: the first for every worker, the second for those where it has failed.
+    pub restarts: i64,
+    pub retries: i64,
+}
+
+impl DesiredState {
+    fn is_ended_by(&self, new: &Self, has_failed: bool) -> bool {
+        self.properties != new.properties
+            || self.target != new.target
+            || self.restarts != new.restarts
+            || (has_failed && self.retries != new.retries)
+    }
+}
+
+#[derive(Default)]
+struct Known {
+    desired: DesiredState,
+    /// Ends what is being done for an earlier order.
+    superseded: CancellationToken,
+    phase: Phase,
+    states: Option<TableStates>,
+    observed: Option<Observation>,
+}
+
+pub struct Connector {
+    pub name: String,
+    /// Cancelled when it is deleted, or the process ends.
+    pub ended: CancellationToken,
+    known: Mutex<Known>,
+}
+
+impl Connector {
+    pub fn new(name: String, desired: DesiredState, shutdown: &CancellationToken) -> Self {
+        Self { name, ended: shutdown.child_token(), known: Mutex::new(Known { desired, ..Known::default() }) }
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn desired(&self) -> DesiredState {
+        self.known().desired.clone()
+    }
+
+    pub fn update_desired(&self, change: impl FnOnce(&mut DesiredState)) {
+        let has_failed = self.status().has_failed();
+        let mut known = self.known();
+        let before = known.desired.clone();
+        change(&mut known.desired);
+        if before.is_ended_by(&known.desired, has_failed) {
+            known.superseded.cancel();
+        }
+    }
+
+    /// The current order, and a token that is cancelled when it no longer holds.
+    pub fn watch_desired(&self) -> (DesiredState, CancellationToken) {
+        let mut known = self.known();
+        known.superseded = self.ended.child_token();
+        (known.desired.clone(), known.superseded.clone())
+    }
+
+    pub fn enter(&self, phase: Phase, states: Option<TableStates>) {
+        let mut known = self.known();
+        if matches!(phase, Phase::Refused(_)) {
+            known.observed = None;
+        }
+        known.phase = phase;
+        known.states = states;
+    }
+
+    pub fn record(&self, observed: Observation) {
+        self.known().observed = Some(observed);
+    }
+
+    pub fn status(&self) -> ConnectorStatus {
+        let known = self.known();
+        let reports = known.states.as_ref().map(TableStates::current).unwrap_or_default();
+        ConnectorStatus::new(&self.name, known.phase.clone(), known.observed.clone(), reports)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Error;
+
+    #[test]
+    fn work_is_cancelled_only_when_the_desired_state_changes() {
+        let connector = Connector::new("shop".into(), DesiredState::default(), &CancellationToken::new());
+        let (_, superseded) = connector.watch_desired();
+        connector.update_desired(|desired| desired.target = Target::Running);
+        connector.update_desired(|desired| desired.retries += 1);
+        assert!(!superseded.is_cancelled());
+
+        connector.enter(Phase::Failed(Error::stop("no")), None);
+        connector.update_desired(|desired| desired.retries += 1);
+        assert!(superseded.is_cancelled());
+
+        let (_, superseded) = connector.watch_desired();
+        assert!(!superseded.is_cancelled());
+        connector.update_desired(|desired| desired.target = Target::Paused);
+        assert!(superseded.is_cancelled() && !connector.ended.is_cancelled());
+    }
+}

@@ -1,0 +1,177 @@
+//! Watches a connector's topics and tables with clients of its own, so that it also sees one that rests or has failed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::connector::Connector;
+use super::connector_status::{Observation, ObservedTable};
+use super::trend::Trend;
+use crate::catalog::{self, Access, Catalog};
+use crate::clock;
+use crate::config::{Config, TableName};
+use crate::error::{Error, Result};
+use crate::observe::safe_line;
+use crate::pipeline::route_topics;
+use crate::query::status::Digest;
+use crate::source::{Cluster, View};
+use crate::table::Table;
+use crate::table::profile::Profile;
+
+/// A table that has all of its topics' records changes only by maintenance.
+const IDLE_RELOAD: Duration = Duration::from_secs(60);
+const IDLE_RELOAD_A_SNAPSHOT: Duration = Duration::from_millis(300);
+/// Reading metadata costs by the snapshot, and watching must not take the pipeline's time.
+const SNAPSHOTS_A_SECOND: f64 = 4000.0;
+/// Each holds a table's whole metadata for a moment.
+const CONCURRENT_LOADS: usize = 4;
+/// A round begins no load later than this, so that a slow catalog does not hold up the lags.
+const LOADING_TIME: Duration = Duration::from_secs(5);
+const CATALOG_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Outlives pauses and restarts, and so does the history that it holds.
+#[derive(Default)]
+pub struct Monitor {
+    trends: BTreeMap<TableName, Trend>,
+}
+
+struct LoadedDigest {
+    at: Instant,
+    /// None for a table that does not exist, or is not Frazil's.
+    digest: Option<Digest>,
+    error: Option<Error>,
+}
+
+impl LoadedDigest {
+    fn trusted(&self) -> Option<&Digest> {
+        self.digest.as_ref().filter(|_| self.error.is_none())
+    }
+
+    /// Its age over the age at which it is due again.
+    fn staleness(&self, view: &View, busy_reload: Duration) -> f64 {
+        let idle = self.trusted().filter(|digest| digest.stored.offsets.covers(&view.ends(&digest.topics)));
+        let idle_reload =
+            |digest: &Digest| IDLE_RELOAD.max(IDLE_RELOAD_A_SNAPSHOT.mul_f64(digest.snapshot_count as f64));
+        self.at.elapsed().div_duration_f64(idle.map_or(busy_reload, idle_reload))
+    }
+}
+
+/// The clients for one configuration, and their last answers.
+#[derive(Default)]
+struct Clients {
+    cluster: Option<Arc<Cluster>>,
+    cluster_id: Option<String>,
+    view: View,
+    catalog: Option<Arc<dyn Catalog>>,
+    tables: BTreeMap<TableName, LoadedDigest>,
+}
+
+impl Monitor {
+    /// Runs until it is dropped.
+    pub async fn watch(&mut self, connector: &Connector, config: &Arc<Config>) {
+        let mut clients = Clients::default();
+        loop {
+            clients.view.trouble = clients.ask_kafka(config).await.err();
+            let trouble = clients.ask_catalog(config).await.err();
+            self.trends.retain(|name, _| clients.view.trouble.is_some() || clients.tables.contains_key(name));
+            let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
+            connector.record(Observation {
+                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients.view)).collect(),
+                topics: clients.view.topics.keys().cloned().collect(),
+                cluster_id: clients.cluster_id.clone(),
+                memory_limit: config.memory_limit,
+                trouble: clients.view.trouble.clone().or(trouble).map(|cause| safe_line(&cause.to_string())),
+            });
+            tokio::time::sleep(round(config)).await;
+        }
+    }
+
+    fn sample(&mut self, name: &TableName, digest: &Digest, view: &View) -> ObservedTable {
+        let status = digest.status(view.trouble.is_none().then_some(view));
+        let (trend, now_ms) = (self.trends.entry(name.clone()).or_default(), clock::now_ms());
+        let lag_seconds = trend.lag_seconds(now_ms, &view.ends(&digest.topics), &status.offsets);
+        ObservedTable {
+            lag_seconds: status.lag.is_some().then_some(lag_seconds),
+            history: trend.add((now_ms, status.lag, status.records_per_second)),
+            status,
+        }
+    }
+}
+
+fn round(config: &Config) -> Duration {
+    config.commit_interval.clamp(Duration::from_secs(1), Duration::from_secs(5))
+}
+
+impl Clients {
+    async fn ask_kafka(&mut self, config: &Arc<Config>) -> Result<()> {
+        let cluster = match self.cluster.clone() {
+            Some(cluster) => cluster,
+            // It never subscribes, so it is no member of the group.
+            None => Arc::new(Cluster::connect(config)?),
+        };
+        self.cluster = Some(cluster.clone());
+        let config = config.clone();
+        let ask = move || cluster.topics(|topic| config.wants(topic)).map(|topics| (topics, cluster.id()));
+        let (topics, cluster_id) = tokio::task::spawn_blocking(ask).await??;
+        self.view.topics = topics;
+        self.cluster_id = cluster_id;
+        Ok(())
+    }
+
+    /// The tables to load again, the stalest first.
+    fn due(&mut self, config: &Config) -> Vec<TableName> {
+        let routes = route_topics(config, self.view.topics.keys());
+        self.tables.retain(|name, _| routes.contains_key(name));
+        let busy_reload = (config.commit_interval / 2).min(Duration::from_secs(15));
+        let staleness = |name: &TableName| {
+            self.tables.get(name).map_or(f64::INFINITY, |seen| seen.staleness(&self.view, busy_reload))
+        };
+        let mut due: Vec<(f64, TableName)> =
+            routes.into_keys().map(|name| (staleness(&name), name)).filter(|(stale, _)| *stale >= 1.0).collect();
+        due.sort_by(|one, other| other.0.total_cmp(&one.0));
+        due.into_iter().map(|(_, name)| name).collect()
+    }
+
+    /// Loads as many of them as a round can afford. One of which nothing is known for sure counts as free.
+    async fn ask_catalog(&mut self, config: &Config) -> Result<()> {
+        let catalog = match self.catalog.clone() {
+            Some(catalog) => catalog,
+            None => with_timeout(catalog::connect(config, Access::Create)).await?,
+        };
+        self.catalog = Some(catalog.clone());
+        let (due, started) = (self.due(config), Instant::now());
+        let mut affordable = SNAPSHOTS_A_SECOND * round(config).as_secs_f64();
+        for names in due.chunks(CONCURRENT_LOADS) {
+            let loads = join_all(names.iter().map(|name| with_timeout(load(&catalog, config, name)))).await;
+            for (name, loaded) in names.iter().zip(loads) {
+                let before = self.tables.remove(name);
+                affordable -=
+                    before.as_ref().and_then(LoadedDigest::trusted).map_or(0, |own| own.snapshot_count) as f64;
+                let (digest, error) = match loaded {
+                    Ok(digest) => (digest, None),
+                    Err(error) => (before.and_then(|seen| seen.digest), Some(error)),
+                };
+                self.tables.insert(name.clone(), LoadedDigest { at: Instant::now(), digest, error });
+            }
+            if affordable <= 0.0 || started.elapsed() >= LOADING_TIME {
+                break;
+            }
+        }
+        let failed = self.tables.iter().find_map(|(name, seen)| Some(seen.error.clone()?.at(format!("table {name}"))));
+        failed.map_or(Ok(()), Err)
+    }
+}
+
+async fn with_timeout<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(CATALOG_TIMEOUT, question).await;
+    answer.unwrap_or_else(|_| Err(Error::outage("the catalog does not answer in time")))
+}
+
+async fn load(catalog: &Arc<dyn Catalog>, config: &Config, name: &TableName) -> Result<Option<Digest>> {
+    let Some(table) = Table::load(catalog, name, &config.settings_of(name)).await? else { return Ok(None) };
+    let profile = Profile::of(table.metadata()).ok().flatten();
+    Ok(profile.map(|profile| Digest::of(&table, &profile, config.commit_interval)))
+}

@@ -1,0 +1,194 @@
+//! The connectors of this process: the one of `frazil run`, or those that the topic of `frazil serve` lists.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use axum::http::StatusCode;
+use tokio_util::sync::CancellationToken;
+
+use super::answer::{Answer, Failure};
+use super::config_state::{Change, ConfigState};
+use super::config_topic::ConfigTopic;
+use super::connector::{Connector, DesiredState};
+use super::connector_status::ConnectorStatus;
+use super::posted::Loader;
+use crate::error::{Error, Result};
+use crate::observe::safe_line;
+
+#[derive(Default)]
+struct Connectors {
+    connectors: BTreeMap<String, Arc<Connector>>,
+    /// Those that nobody runs yet.
+    arrivals: Vec<Arc<Connector>>,
+    is_loaded: bool,
+    cluster_id: Option<String>,
+    /// Why the topic cannot be read.
+    trouble: Option<String>,
+}
+
+struct Store {
+    topic: ConfigTopic,
+    state: ConfigState,
+}
+
+pub struct Worker {
+    pub worker_id: String,
+    /// Only `frazil serve` has these two.
+    loader: Option<Loader>,
+    store: Option<Mutex<Store>>,
+    listed: Mutex<Connectors>,
+    shutdown: CancellationToken,
+}
+
+impl Worker {
+    fn new(address: SocketAddr, shutdown: &CancellationToken) -> Self {
+        let machine = std::env::var("HOSTNAME").ok().filter(|_| address.ip().is_unspecified());
+        Self {
+            worker_id: machine.map_or_else(|| address.to_string(), |machine| format!("{machine}:{}", address.port())),
+            loader: None,
+            store: None,
+            listed: Mutex::default(),
+            shutdown: shutdown.clone(),
+        }
+    }
+
+    pub fn of_one(address: SocketAddr, connector: &Arc<Connector>) -> Self {
+        let connectors = BTreeMap::from([(connector.name.clone(), connector.clone())]);
+        let listed = Mutex::new(Connectors { connectors, is_loaded: true, ..Connectors::default() });
+        Self { listed, ..Self::new(address, &connector.ended) }
+    }
+
+    pub fn of_topic(address: SocketAddr, topic: ConfigTopic, loader: Loader, shutdown: &CancellationToken) -> Self {
+        let store = Mutex::new(Store { topic, state: ConfigState::default() });
+        Self { loader: Some(loader), store: Some(store), ..Self::new(address, shutdown) }
+    }
+
+    fn listed(&self) -> MutexGuard<'_, Connectors> {
+        self.listed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn store(&self) -> Option<MutexGuard<'_, Store>> {
+        self.store.as_ref().map(|store| store.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn loader(&self) -> Answer<&Loader> {
+        self.loader.as_ref().ok_or_else(|| {
+            Failure::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "`frazil run` takes its one connector from its file; `frazil serve` takes them from this API",
+            )
+        })
+    }
+
+    /// An empty list before the topic is read would tell tools that the connectors are gone.
+    pub fn connectors(&self) -> Answer<BTreeMap<String, Arc<Connector>>> {
+        let listed = self.listed();
+        if listed.is_loaded {
+            return Ok(listed.connectors.clone());
+        }
+        let cause = listed.trouble.as_deref().unwrap_or("this worker is starting");
+        Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, format!("the connectors are not known yet: {cause}")))
+    }
+
+    pub fn connector(&self, name: &str) -> Answer<Arc<Connector>> {
+        self.connectors()?.remove(name).ok_or_else(|| Failure::no_connector(name))
+    }
+
+    pub fn statuses(&self) -> Vec<ConnectorStatus> {
+        self.connectors().unwrap_or_default().values().map(|connector| connector.status()).collect()
+    }
+
+    pub fn cluster_id(&self) -> Option<String> {
+        let own = self.listed().cluster_id.clone();
+        own.or_else(|| self.statuses().into_iter().find_map(|status| status.observed.cluster_id))
+    }
+
+    /// What is wrong with the worker itself.
+    pub fn problem(&self) -> Option<String> {
+        let listed = self.listed();
+        if self.shutdown.is_cancelled() {
+            return Some("this worker is shutting down".to_owned());
+        }
+        listed.trouble.clone().or_else(|| (!listed.is_loaded).then(|| "this worker is starting".to_owned()))
+    }
+
+    /// Why it is not ready.
+    pub fn problems(&self, statuses: &[ConnectorStatus]) -> Vec<String> {
+        self.problem().into_iter().chain(statuses.iter().flat_map(ConnectorStatus::problems)).collect()
+    }
+
+    /// The connectors that have appeared since the last call.
+    pub fn take_arrivals(&self) -> Vec<Arc<Connector>> {
+        std::mem::take(&mut self.listed().arrivals)
+    }
+
+    /// Follows the topic to its end. It blocks.
+    pub fn catch_up(&self) -> Result<()> {
+        self.store().map_or(Ok(()), |mut store| self.follow(&mut store))
+    }
+
+    fn follow(&self, store: &mut Store) -> Result<()> {
+        let read = store.topic.read_on();
+        self.listed().trouble = read.as_ref().err().map(|cause| safe_line(&cause.to_string()));
+        let (notes, is_loaded) = (read?, self.listed().is_loaded);
+        if notes.is_empty() && is_loaded {
+            return Ok(());
+        }
+        for (offset, note) in notes {
+            store.state.enter(offset, note);
+        }
+        let (desired_states, cluster_id) = (store.state.desired_states(), store.topic.cluster_id());
+        let mut listed = self.listed();
+        for (_, deleted) in listed.connectors.extract_if(.., |name, _| !desired_states.contains_key(name)) {
+            deleted.ended.cancel();
+        }
+        for (name, desired) in desired_states {
+            if let Some(connector) = listed.connectors.get(&name) {
+                connector.update_desired(|own| *own = desired);
+                continue;
+            }
+            let connector = Arc::new(Connector::new(name.clone(), desired, &self.shutdown));
+            listed.arrivals.push(connector.clone());
+            listed.connectors.insert(name, connector);
+        }
+        listed.is_loaded = true;
+        listed.cluster_id = cluster_id;
+        Ok(())
+    }
+
+    /// Stores what `decide` makes of the connector's newest order. Returns whether there was one. It blocks.
+    pub fn write(&self, name: &str, decide: impl FnOnce(Option<DesiredState>) -> Answer<Vec<Change>>) -> Answer<bool> {
+        let Some(mut store) = self.store() else {
+            let connector = self.connector(name)?;
+            for change in decide(Some(connector.desired()))? {
+                connector.update_desired(|desired| change.apply(desired));
+            }
+            return Ok(true);
+        };
+        self.follow(&mut store)?;
+        let known = store.state.desired(name);
+        let existed = known.is_some();
+        let notes: Vec<_> = decide(known)?.iter().flat_map(|change| change.notes(name)).collect();
+        store.topic.write(&notes)?;
+        self.follow(&mut store)?;
+        Ok(existed)
+    }
+}
+
+/// Runs a part of a request that waits for Kafka or reads files.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Answer<T> + Send + 'static) -> Answer<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::from)?
+}
+
+/// Makes one change to a connector that exists.
+pub async fn change_connector(worker: Arc<Worker>, name: String, change: Change) -> Answer<()> {
+    blocking(move || {
+        let decide = |known: Option<DesiredState>| match known {
+            Some(_) => Ok(vec![change]),
+            None => Err(Failure::no_connector(&name)),
+        };
+        worker.write(&name, decide).map(|_| ())
+    })
+    .await
+}

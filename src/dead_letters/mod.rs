@@ -1,0 +1,74 @@
+//! Bad records, kept with their cause in an Iceberg table or a Kafka topic.
+
+mod records;
+mod table;
+mod topic;
+
+use std::sync::Arc;
+
+use rdkafka::producer::BaseProducer;
+use tokio::sync::Mutex;
+
+pub use self::records::BadRecords;
+use self::table::append;
+use self::topic::produce;
+use crate::catalog::Catalog;
+use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
+use crate::error::Result;
+use crate::source::{Context, KafkaClient};
+
+pub enum DeadLetters {
+    Table { catalog: Arc<dyn Catalog>, name: TableName, settings: Arc<TableSettings>, lock: Mutex<()> },
+    Topic { producer: Arc<Mutex<BaseProducer<Context>>>, topic: String, connector: String },
+}
+
+impl DeadLetters {
+    pub fn new(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Option<Self>> {
+        Ok(match &config.dead_letters {
+            None => None,
+            Some(DeadLetterTarget::Table(name)) => Some(Self::Table {
+                catalog: catalog.clone(),
+                name: name.clone(),
+                settings: config.settings_of(name).for_internal_table(),
+                lock: Mutex::default(),
+            }),
+            Some(DeadLetterTarget::Topic(topic)) => {
+                let forced = [
+                    ("enable.idempotence", "true"),
+                    ("message.timeout.ms", "30000"),
+                    ("message.max.bytes", "1000000000"),
+                    ("queue.buffering.max.messages", "0"),
+                ];
+                let producer = KafkaClient::new(&config.kafka)?.create(&[], &forced)?;
+                Some(Self::Topic {
+                    producer: Arc::new(Mutex::new(producer)),
+                    topic: topic.clone(),
+                    connector: config.group(),
+                })
+            }
+        })
+    }
+
+    pub fn destination(&self) -> String {
+        match self {
+            Self::Table { name, .. } => format!("table {name}"),
+            Self::Topic { topic, .. } => format!("topic {topic}"),
+        }
+    }
+
+    /// Returns once the letters are safe.
+    pub async fn store(&self, bad_records: BadRecords) -> Result<()> {
+        let stored = match self {
+            Self::Table { catalog, name, settings, lock } => {
+                let _guard = lock.lock().await;
+                append(catalog, name, settings, &bad_records).await
+            }
+            Self::Topic { producer, topic, connector } => {
+                let (producer, topic, connector) =
+                    (producer.clone().lock_owned().await, topic.clone(), connector.clone());
+                tokio::task::spawn_blocking(move || produce(&producer, &topic, &connector, &bad_records)).await?
+            }
+        };
+        stored.map_err(|error| error.at(format!("the dead letters' {}", self.destination())))
+    }
+}

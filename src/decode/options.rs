@@ -1,0 +1,58 @@
+//! What a decoder is told about its table.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::change::{Column, RecordFormat};
+use crate::config::{Mode, TableSettings};
+
+/// The column of a Kafka key that is a single value.
+pub const WHOLE_KEY_COLUMN: &str = "_key";
+
+pub struct Options {
+    pub settings: Arc<TableSettings>,
+
+    pub apicurio: bool,
+    /// What the table has settled, if it exists.
+    pub known: HashMap<String, Column>,
+    pub record_format: RecordFormat,
+    pub mode: Option<Mode>,
+    pub key: Option<Vec<String>>,
+}
+
+impl Options {
+    pub fn column_name<'a>(&'a self, field: &'a str) -> &'a str {
+        let name = self.settings.renamed.get(field).map_or(field, String::as_str);
+        if !self.settings.layout.as_ref().is_some_and(|layout| layout.ignore_case) || self.known.contains_key(name) {
+            return name;
+        }
+        self.known.keys().filter(|known| known.eq_ignore_ascii_case(name)).min().map_or(name, String::as_str)
+    }
+
+    pub fn selects(&self, field: &str, name: &str, only_on_request: bool) -> bool {
+        let listed = |list: &Vec<String>| list.iter().any(|item| item == field || item == name);
+        let included = self.settings.include.as_ref().map_or(!only_on_request, listed);
+        included || self.settings.order_by.as_deref() == Some(name)
+    }
+
+    pub fn excludes(&self, field: &str, name: &str) -> bool {
+        self.settings.exclude.contains(field) || self.settings.exclude.contains(name)
+    }
+
+    /// For a topic of which no table knows anything yet.
+    pub fn without_table(settings: Arc<TableSettings>, apicurio: bool) -> Self {
+        Self {
+            mode: settings.mode,
+            settings,
+            apicurio,
+            known: HashMap::new(),
+            record_format: RecordFormat::Unknown,
+            key: None,
+        }
+    }
+}
+
+/// The mode of a table whose settings name none.
+pub fn default_mode(record_format: RecordFormat) -> Mode {
+    if record_format == RecordFormat::Plain { Mode::Append } else { Mode::Upsert }
+}

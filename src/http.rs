@@ -1,0 +1,189 @@
+//! The HTTP client and OAuth2 tokens that catalogs, the schema registry and Kafka's OAUTHBEARER share.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use reqwest::{Client, Request, RequestBuilder, StatusCode};
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+use crate::clock;
+use crate::error::{Error, ErrorKind, Result, excerpt, with_causes};
+use crate::retry::Retries;
+
+pub fn read_ca_file(path: &str) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|error| Error::bad_setting(format!("cannot read the CA file {path}: {error}")))
+}
+
+pub fn client(ca_file: Option<&str>) -> Result<Client> {
+    // A redirect would carry custom headers, which may be secret, to another host.
+    let mut builder = Client::builder()
+        .user_agent(concat!("frazil/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(Duration::from_secs(10))
+        .timeout(Duration::from_secs(60))
+        .redirect(reqwest::redirect::Policy::none());
+    if let Some(path) = ca_file {
+        let certificates =
+            reqwest::Certificate::from_pem_bundle(&read_ca_file(path)?).ok().filter(|found| !found.is_empty());
+        let certificates =
+            certificates.ok_or_else(|| Error::bad_setting(format!("the CA file {path} holds no PEM certificate")))?;
+        builder = certificates.into_iter().fold(builder, reqwest::ClientBuilder::add_root_certificate);
+    }
+    builder.build().map_err(|error| Error::bad_setting(with_causes(&error)))
+}
+
+/// `base` with `segments` added, each of them escaped.
+pub fn join<'a>(base: &url::Url, segments: impl IntoIterator<Item = &'a str>) -> url::Url {
+    let mut url = base.clone();
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(segments);
+    }
+    url
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub body: Bytes,
+    place: String,
+}
+
+pub fn build(request: RequestBuilder) -> Result<Request> {
+    request.build().map_err(|error| {
+        Error::bad_setting(format!(
+            "a URL, token or header is not valid in HTTP: {}",
+            with_causes(&error.without_url())
+        ))
+    })
+}
+
+pub async fn send(client: &Client, request: Request) -> Result<Answer> {
+    let url = request.url();
+    let place = format!("{} {}{}", request.method(), url.origin().ascii_serialization(), url.path());
+    let failure = |error: reqwest::Error| {
+        let cause = with_causes(&error.without_url());
+        match cause.contains("invalid peer certificate") {
+            true => Error::new(
+                ErrorKind::Denied,
+                format!("{place}: {cause}; name a private CA in `ssl.ca-file` (catalog) or `ca_file` (registry)"),
+            ),
+            false => Error::outage(format!("{place}: {cause}")),
+        }
+    };
+    let response = client.execute(request).await.map_err(failure)?;
+    let status = response.status();
+    let pause = response.headers().get("retry-after").and_then(|seconds| seconds.to_str().ok()?.parse::<u64>().ok());
+    let body = response.bytes().await.map_err(failure)?;
+    if let Some(seconds) = pause.filter(|_| matches!(status.as_u16(), 429 | 503)) {
+        tokio::time::sleep(Duration::from_secs(seconds.min(60))).await;
+    }
+    Ok(Answer { status, body, place })
+}
+
+/// For requests that change nothing. One step takes several, so a service that refuses some must not fail each step.
+pub async fn with_retries<F: Future<Output = Result<Answer>>>(send: impl Fn() -> F) -> Result<Answer> {
+    let mut retries = Retries::new(true);
+    for _ in 0..3 {
+        match send().await {
+            Ok(answer) if answer.status.is_success() || answer.error().kind != ErrorKind::Outage => return Ok(answer),
+            Err(error) if error.kind != ErrorKind::Outage => return Err(error),
+            _ => retries.wait().await,
+        }
+    }
+    send().await
+}
+
+impl Answer {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        if !self.status.is_success() {
+            return Err(self.error());
+        }
+        // A proxy's maintenance page comes with status 200 too.
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::stale(format!(
+                "{}: unexpected answer at line {} column {}",
+                self.place,
+                error.line(),
+                error.column()
+            ))
+        })
+    }
+
+    pub fn error(&self) -> Error {
+        let json = self.json();
+        let said =
+            [&json["error"]["message"], &json["message"], &json["Message"], &json["error_description"], &json["error"]]
+                .into_iter()
+                .find_map(Value::as_str);
+        let (kind, remedy) = match self.status.as_u16() {
+            401 | 419 => (ErrorKind::Denied, "; check the credentials"),
+            403 => (ErrorKind::Denied, "; check the credentials and their permissions"),
+            // AWS throttles with this status.
+            400 if json["__type"].as_str().is_some_and(|name| name.ends_with("ThrottlingException")) => {
+                (ErrorKind::Outage, "")
+            }
+            404 => (ErrorKind::Stale, ""),
+            408 | 425 | 429 | 500.. => (ErrorKind::Outage, ""),
+            300..=399 => (ErrorKind::Stop, "; redirects are not followed, so configure the final URL"),
+            _ => (ErrorKind::Stop, ""),
+        };
+        let said = said.map(|text| format!(": {}", excerpt(&crate::observe::safe_line(text), 400))).unwrap_or_default();
+        Error::new(kind, format!("{} answered {}{said}{remedy}", self.place, self.status))
+    }
+}
+
+#[derive(Clone)]
+pub struct Token {
+    pub text: String,
+    pub expires_ms: i64,
+    renew_ms: i64,
+}
+
+/// OAuth2's client credentials grant.
+pub struct TokenSource {
+    client: Client,
+    url: String,
+    form: Vec<(String, String)>,
+    basic: Option<(String, String)>,
+    token: Mutex<Option<Token>>,
+}
+
+impl TokenSource {
+    /// Iceberg's servers want the client's id and secret in `form`, Kafka's identity providers in `basic`.
+    pub fn new(client: Client, url: String, mut form: Vec<(String, String)>, basic: Option<(String, String)>) -> Self {
+        form.push(("grant_type".into(), "client_credentials".into()));
+        Self { client, url, form, basic, token: Mutex::default() }
+    }
+
+    pub async fn forget(&self) {
+        *self.token.lock().await = None;
+    }
+
+    pub async fn token(&self) -> Result<Token> {
+        let mut cached = self.token.lock().await;
+        let now = clock::now_ms();
+        if let Some(token) = cached.as_ref().filter(|token| now < token.renew_ms) {
+            return Ok(token.clone());
+        }
+        let mut request = self.client.post(&self.url).form(&self.form);
+        if let Some((id, secret)) = &self.basic {
+            request = request.basic_auth(id, Some(secret));
+        }
+        let answer = send(&self.client, build(request)?).await?;
+        let json: Value = answer.parse().map_err(|error| {
+            if error.kind == ErrorKind::Outage { error } else { Error::new(ErrorKind::Denied, error) }
+        })?;
+        let text = json["access_token"]
+            .as_str()
+            .ok_or_else(|| Error::new(ErrorKind::Denied, "the token endpoint sent no access_token"))?;
+        crate::observe::keep_secret(text);
+        let seconds = json["expires_in"].as_i64().or_else(|| json["expires_in"].as_str()?.parse().ok());
+        let lifetime_ms = seconds.unwrap_or(3600).clamp(0, 365 * 86_400) * 1000;
+        Ok(cached
+            .insert(Token { text: text.to_owned(), expires_ms: now + lifetime_ms, renew_ms: now + lifetime_ms * 3 / 4 })
+            .clone())
+    }
+}

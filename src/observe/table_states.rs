@@ -1,0 +1,239 @@
+//! The state of each table in this process, logged when it changes and left in the state directory for `frazil status`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::log::safe_line;
+use super::metrics;
+use crate::clock;
+use crate::config::TableName;
+use crate::error::{Error, Result};
+
+/// A cause that lasts is logged again this often.
+const REPEAT_MS: i64 = 60_000;
+const REPORTS: &str = "tables";
+
+/// The parts of a table's work, which fail and recover apart from each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    Consume,
+    Ingest,
+    Materialize,
+    Maintain,
+    Publish,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Running,
+    /// Retrying.
+    Stuck,
+    /// Until an operator restarts the process or the connector.
+    Stopped,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub table: String,
+    pub state: Health,
+    pub error: Option<String>,
+    pub written_ms: i64,
+}
+
+#[derive(Default)]
+struct TableState {
+    stuck: BTreeMap<Activity, (String, i64)>,
+    stopped: Option<Error>,
+    has_failed: bool,
+    warnings: BTreeMap<String, (u64, i64)>,
+}
+
+impl TableState {
+    fn report(&self, table: &TableName) -> Report {
+        let (state, error) = match (&self.stopped, self.stuck.values().next()) {
+            (Some(cause), _) => (Health::Stopped, Some(cause.to_string())),
+            (None, Some((cause, _))) => (Health::Stuck, Some(cause.clone())),
+            (None, None) => (Health::Running, None),
+        };
+        Report { table: table.to_string(), state, error: error.as_deref().map(safe_line), written_ms: clock::now_ms() }
+    }
+}
+
+fn fields_of(cause: &Error) -> (Option<&str>, Option<i32>) {
+    cause.partition.as_deref().map(|(topic, partition)| (topic.as_str(), *partition)).unzip()
+}
+
+/// Clones share their rows.
+#[derive(Clone)]
+pub struct TableStates {
+    state_dir: Option<PathBuf>,
+    tables: Arc<Mutex<BTreeMap<TableName, TableState>>>,
+}
+
+impl TableStates {
+    pub fn new(state_dir: Option<&Path>) -> Self {
+        Self { state_dir: state_dir.map(Path::to_owned), tables: Arc::default() }
+    }
+
+    fn tables(&self) -> MutexGuard<'_, BTreeMap<TableName, TableState>> {
+        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change(&self, table: &TableName, change: impl FnOnce(&mut TableState) -> bool) {
+        let mut tables = self.tables();
+        let is_new = !tables.contains_key(table);
+        if is_new {
+            metrics::begin(table);
+        }
+        let entry = tables.entry(table.clone()).or_default();
+        if change(entry) || is_new {
+            self.save(table, entry);
+        }
+    }
+
+    pub fn working(&self, table: &TableName, activity: Activity) {
+        self.change(table, |entry| {
+            entry.stuck.remove(&activity).inspect(|_| tracing::info!(%table, "table {table}: working again")).is_some()
+        });
+    }
+
+    pub fn stuck(&self, table: &TableName, activity: Activity, cause: &Error) {
+        let now = clock::now_ms();
+        self.change(table, |entry| {
+            let (known, logged_ms) = entry.stuck.entry(activity).or_default();
+            if now - *logged_ms >= REPEAT_MS {
+                let (topic, partition) = fields_of(cause);
+                tracing::warn!(%table, topic, partition, "table {table} is stuck, and retrying: {cause}");
+                *logged_ms = now;
+            }
+            std::mem::replace(known, cause.to_string()) != *known
+        });
+    }
+
+    pub fn stop(&self, table: &TableName, cause: Error) {
+        self.change(table, |entry| {
+            if entry.stopped.is_none() {
+                let (topic, partition) = fields_of(&cause);
+                tracing::error!(%table, topic, partition, "table {table} stopped: {cause}");
+            }
+            entry.stopped.get_or_insert(cause);
+            true
+        });
+    }
+
+    /// For work that is left undone when the run ends, although the table has not stopped.
+    pub fn fail(&self, table: &TableName, cause: &Error) {
+        let (topic, partition) = fields_of(cause);
+        tracing::error!(%table, topic, partition, "table {table}: {cause}");
+        self.change(table, |entry| {
+            entry.has_failed = true;
+            false
+        });
+    }
+
+    pub fn failed(&self) -> Vec<TableName> {
+        self.tables().iter().filter(|(_, entry)| entry.has_failed).map(|(table, _)| table.clone()).collect()
+    }
+
+    /// Takes back the report of a table that a command has mended.
+    pub fn forget(&self, table: &TableName) {
+        if let Some(path) = self.path(table) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
+    /// Counts `count` more cases of something that a user should know, and logs the total at most once a minute.
+    pub fn warn(&self, table: &TableName, warning: &str, count: u64) {
+        metrics::warnings(table, count);
+        let now = clock::now_ms();
+        self.change(table, |entry| {
+            let (total, logged_ms) = entry.warnings.entry(warning.to_owned()).or_default();
+            *total += count;
+            if now - *logged_ms >= REPEAT_MS {
+                tracing::warn!(%table, "table {table}: {warning} ({total} so far)");
+                *logged_ms = now;
+            }
+            false
+        });
+    }
+
+    pub fn current(&self) -> Vec<Report> {
+        self.tables().iter().map(|(table, entry)| entry.report(table)).collect()
+    }
+
+    pub fn stopped(&self) -> Vec<(TableName, Error)> {
+        self.tables().iter().filter_map(|(table, entry)| Some((table.clone(), entry.stopped.clone()?))).collect()
+    }
+
+    /// Writes every report again, which shows `frazil status` that this process lives.
+    pub fn heartbeat(&self) {
+        for (table, entry) in self.tables().iter() {
+            self.save(table, entry);
+        }
+    }
+
+    /// At the end of a run only the stopped tables' reports stay true.
+    pub fn close(&self) {
+        for (table, entry) in self.tables().iter() {
+            for (warning, (total, _)) in entry.warnings.iter() {
+                tracing::warn!(%table, "table {table}: {warning} ({total} in this run)");
+            }
+            if entry.stopped.is_none() {
+                self.forget(table);
+            }
+        }
+    }
+
+    fn path(&self, table: &TableName) -> Option<PathBuf> {
+        let file = format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(table.to_string().as_bytes()));
+        Some(self.state_dir.as_ref()?.join(REPORTS).join(file))
+    }
+
+    /// The directory is a convenience: a failure to write there stops nothing.
+    fn save(&self, table: &TableName, entry: &TableState) {
+        let report = entry.report(table);
+        if let (Some(state_dir), Some(path), Ok(json)) =
+            (&self.state_dir, self.path(table), serde_json::to_vec(&report))
+        {
+            let replaced = crate::state_dir::subdirectory(state_dir, REPORTS).and_then(|directory| {
+                // A temporary file is readable by its owner alone.
+                let mut file = tempfile::NamedTempFile::new_in(directory)?;
+                file.write_all(&json)?;
+                Ok(file.persist(&path)?)
+            });
+            if replaced.is_err() {
+                // A full disk still has the block of the old report, which must not go on saying that all is well.
+                let rewritten = std::fs::OpenOptions::new()
+                    .write(true)
+                    .open(&path)
+                    .and_then(|mut file| file.write_all(&json).and_then(|()| file.set_len(json.len() as u64)));
+                let _ = rewritten.or_else(|_| std::fs::remove_file(path));
+            }
+        }
+    }
+
+    /// The reports that a worker left in `state_dir`, without those of one that has died.
+    pub fn reports(state_dir: &Path) -> Result<Vec<Report>> {
+        let files = match std::fs::read_dir(state_dir.join(REPORTS)) {
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                return Err(Error::stop(format!(
+                    "the workers' reports in {} are not readable, so it is unknown whether a table has stopped; ask as \
+                     the user who runs them, or name another --state-dir",
+                    state_dir.display()
+                )));
+            }
+            files => files.into_iter().flatten().flatten().map(|file| file.path()),
+        };
+        let reports = files
+            .filter(|path| path.extension().is_some_and(|end| end == "json"))
+            .filter_map(|path| serde_json::from_slice::<Report>(&std::fs::read(path).ok()?).ok());
+        let is_current =
+            |report: &Report| report.state == Health::Stopped || clock::now_ms() - report.written_ms < REPEAT_MS;
+        Ok(reports.filter(is_current).collect())
+    }
+}

@@ -1,0 +1,169 @@
+//! When a table is materialized during a run.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::channels::Channels;
+use super::table_run::TableRun;
+use crate::catalog::Catalog;
+use crate::change::Offsets;
+use crate::error::{Error, Result};
+use crate::materialize::{Materializer, StepOutcome};
+use crate::observe::{Activity, metrics};
+use crate::retry::Retries;
+use crate::table::Table;
+
+/// After a signal, no new cut is begun later than this; the changelog keeps the rest.
+const DRAIN_TIME: Duration = Duration::from_secs(20);
+/// A table whose cut waits longer than this, and a few commit intervals, for one partition is reported as stuck.
+const LAGGING_PARTITION_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct MaterializeStage {
+    pub run: Arc<TableRun>,
+    pub channels: Arc<Channels>,
+    pub catalog: Arc<dyn Catalog>,
+}
+
+impl MaterializeStage {
+    /// Ends once ingestion has, and the changelog is applied.
+    pub async fn run_until(self, ingested: CancellationToken) {
+        let (run, channels, process) = (&self.run, &self.channels, &self.run.process);
+        let (mut retries, mut backoff) = (Retries::new(run.targets.is_some()), Retries::for_conflicts());
+        let (mut materializer, mut ends) = (None, EndsHistory::default());
+        let (mut conflicts, mut signalled, mut held_since) = (0, None, None);
+        loop {
+            let (is_last, flushes) = (ingested.is_cancelled(), channels.flush_count());
+            if process.shutdown.is_cancelled() && signalled.get_or_insert_with(Instant::now).elapsed() >= DRAIN_TIME {
+                return;
+            }
+            let waits_for = self.awaited_offsets(&mut ends, is_last);
+            let is_ours = run.is_ours() || (is_last && run.targets.is_some());
+            materializer = materializer.filter(|_| is_ours);
+            channels.is_materializing.send_replace(is_ours);
+            let step = if is_ours { self.step(&mut materializer, &waits_for).await } else { Ok(StepOutcome::Idle) };
+            if !step.as_ref().is_ok_and(StepOutcome::leaves_work) {
+                channels.is_materializing.send_replace(false);
+                if let Some(materializer) = &mut materializer {
+                    materializer.release_history(process.snapshot_bytes());
+                }
+            }
+            // Other tables can use the memory of one that is done, has failed or has moved away.
+            let is_done = matches!(step, Ok(StepOutcome::Idle)) && channels.flush_count() == flushes;
+            if !is_ours || step.is_err() || is_done {
+                channels.file_cache.release(i64::MAX);
+            }
+            match step {
+                Ok(StepOutcome::Conflict) => {
+                    run.count_conflict(Activity::Materialize, &mut conflicts);
+                    backoff.wait().await;
+                }
+                Ok(outcome) => {
+                    conflicts = 0;
+                    retries.succeeded();
+                    self.report(&outcome, &mut held_since);
+                    if outcome.leaves_work() {
+                        backoff.succeeded();
+                    } else if is_last {
+                        return;
+                    } else {
+                        // Other workers' commits to the changelog wake nobody here, so it is polled too.
+                        let poll = process.config.commit_interval.max(Duration::from_millis(200));
+                        ingested.run_until_cancelled(tokio::time::timeout(poll, channels.has_changes.notified())).await;
+                    }
+                }
+                Err(error) => {
+                    if !run.recover(Activity::Materialize, &mut retries, error).await {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// A partition whose changelog ends before these offsets holds the cut back.
+    fn awaited_offsets(&self, ends: &mut EndsHistory, has_ingest_ended: bool) -> Offsets {
+        let (run, process) = (&self.run, &self.run.process);
+        // A stopped table will get no more, nor will one that is about to skip a gap, so nothing is waited for.
+        if (has_ingest_ended && !process.shutdown.is_cancelled()) || self.channels.skips_gap.load(Relaxed) {
+            return Offsets::default();
+        }
+        let earlier_ends =
+            || ends.before_last_flush(process.view().ends(&run.topics()), process.config.commit_interval);
+        run.targets.clone().unwrap_or_else(earlier_ends)
+    }
+
+    fn report(&self, outcome: &StepOutcome, held_since: &mut Option<Instant>) {
+        let (name, process) = (&self.run.name, &self.run.process);
+        *held_since = held_since.or(Some(Instant::now())).filter(|_| matches!(outcome, StepOutcome::Held(_)));
+        let timeout = LAGGING_PARTITION_TIMEOUT + 3 * process.config.commit_interval;
+        match outcome {
+            StepOutcome::Held(at) if held_since.is_some_and(|since| since.elapsed() > timeout) => {
+                let cause =
+                    format!("its changes wait for {at}, which is behind; see the worker that reads that partition");
+                process.states.stuck(name, Activity::Materialize, &Error::outage(cause).about(&at.topic, at.partition));
+            }
+            _ => process.states.working(name, Activity::Materialize),
+        }
+        if let StepOutcome::CutApplied { warnings } = outcome {
+            for (warning, count) in warnings {
+                process.states.warn(name, warning, *count);
+            }
+        }
+        if outcome.has_committed() {
+            self.channels.commits.send_replace(());
+        }
+    }
+
+    /// None while there is no main table, or it has not passed its checks.
+    async fn open(&self) -> Result<Option<Materializer>> {
+        let (name, process) = (&self.run.name, &self.run.process);
+        let mut main = self.channels.main.borrow().clone();
+        if main.is_none() && self.channels.is_open.load(Relaxed) {
+            main = Table::load(&self.catalog, name, &process.config.settings_of(name)).await?;
+        }
+        let materializer = main.map(|main| Materializer::new(main, process.budget.indexes.clone()));
+        Ok(materializer.map(|own| own.fed_by(self.channels.file_cache.clone())))
+    }
+
+    async fn step(&self, materializer: &mut Option<Materializer>, waits_for: &Offsets) -> Result<StepOutcome> {
+        let (run, process) = (&self.run, &self.run.process);
+        let uuid = self.channels.main.borrow().as_ref().map(|main| main.metadata().uuid());
+        materializer.take_if(|own| uuid.is_some_and(|uuid| uuid != own.main.metadata().uuid()));
+        if materializer.is_none() {
+            *materializer = self.open().await?;
+        }
+        let Some(materializer) = materializer else { return Ok(StepOutcome::Idle) };
+        materializer.release_history(process.snapshot_bytes());
+        let _commit_guard = self.channels.commit_lock.lock().await;
+        let permit = process.budget.cut_permit(process.router.table_count());
+        let (_permit, budget_bytes) = run.wait_for_permit(Activity::Materialize, permit).await;
+        let started = Instant::now();
+        let outcome = materializer.step(waits_for, budget_bytes).await;
+        let has_committed = outcome.as_ref().is_ok_and(StepOutcome::has_committed);
+        metrics::materialized(&run.name, started.elapsed(), has_committed);
+        if has_committed {
+            // Maintenance meets the same failure, and reports it.
+            let _ = crate::maintain::bound_metadata(&mut materializer.main).await;
+        }
+        outcome
+    }
+}
+
+/// Kafka's ends are always a little ahead of the last flush. A partition lags only if it is behind where they were before that.
+#[derive(Default)]
+struct EndsHistory(VecDeque<(Instant, Offsets)>);
+
+impl EndsHistory {
+    fn before_last_flush(&mut self, now: Offsets, interval: Duration) -> Offsets {
+        self.0.push_back((Instant::now(), now));
+        while self.0.get(1).is_some_and(|(seen, _)| seen.elapsed() >= interval) {
+            self.0.pop_front();
+        }
+        self.0[0].1.clone()
+    }
+}

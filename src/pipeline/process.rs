@@ -1,0 +1,31 @@
+//! What every stage of every table needs from its process. Clients that only one stage uses are that stage's own.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::budget::Budget;
+use super::routes::Router;
+use crate::config::Config;
+use crate::observe::TableStates;
+use crate::source::{Source, View};
+
+pub struct Process {
+    pub config: Arc<Config>,
+    pub source: Arc<dyn Source>,
+    pub states: TableStates,
+    pub budget: Budget,
+    pub router: Router,
+    pub shutdown: CancellationToken,
+}
+
+impl Process {
+    pub fn view(&self) -> Arc<View> {
+        self.source.view().borrow().clone()
+    }
+
+    /// What one holder of a table may keep of its snapshots between uses.
+    pub fn snapshot_bytes(&self) -> usize {
+        self.budget.snapshot_bytes(self.router.table_count())
+    }
+}

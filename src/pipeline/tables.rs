@@ -1,0 +1,154 @@
+//! Starts a task for each table as its topics appear, and ends when they have.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::budget::Budget;
+use super::exclusions::ExclusionCheck;
+use super::ingest::IngestServices;
+use super::process::Process;
+use super::progress;
+use super::routes::Router;
+use super::table::{Clients, run_table};
+use super::table_run::TableRun;
+use crate::catalog::Catalog;
+use crate::change::Offsets;
+use crate::config::{Config, TableName};
+use crate::coordinator::PreviousSink;
+use crate::dead_letters::DeadLetters;
+use crate::error::{Error, ErrorKind, Result};
+use crate::observe::{self, TableStates};
+use crate::publish::Mirrors;
+use crate::source::{Registry, Source};
+
+pub struct Pipeline {
+    pub config: Arc<Config>,
+    pub catalog: Arc<dyn Catalog>,
+    pub source: Arc<dyn Source>,
+    pub dead_letters: Option<DeadLetters>,
+    /// Where tables with `start = "connect"` begin.
+    pub previous_sink: Option<Arc<dyn PreviousSink>>,
+    /// Tables that have settings, and no topic yet.
+    pub awaited: Vec<TableName>,
+    pub states: TableStates,
+    /// Whether to end once all that the topics hold now is in the main tables.
+    pub until_idle: bool,
+    /// Nothing is read from these offsets on.
+    pub limit: Option<Offsets>,
+    /// Cancelling it flushes, commits and ends the run.
+    pub shutdown: CancellationToken,
+}
+
+impl Pipeline {
+    pub async fn run(self) -> Result<()> {
+        let Self { config, catalog, source, dead_letters, previous_sink, awaited, states, until_idle, limit, shutdown } =
+            self;
+        for name in &awaited {
+            tracing::warn!(table = %name, "there are settings for table {name}, but no topic leads to it yet");
+        }
+        let has_new_dead_letters = Arc::<AtomicBool>::default();
+        let ingest = Arc::new(IngestServices {
+            catalog: catalog.clone(),
+            registry: config.registry.as_ref().map(Registry::new).transpose()?,
+            dead_letters,
+            has_new_dead_letters: has_new_dead_letters.clone(),
+            exclusions: ExclusionCheck::new(&config, source.clone(), awaited, !until_idle)?,
+            previous_sink,
+            limit,
+            records: AtomicU64::new(0),
+        });
+        let mirrors = Arc::new(Mirrors::new(config.clone()));
+        let (budget, router) = (Budget::new(&config), Router::default());
+        let tables = Tables {
+            process: Arc::new(Process { config, source, states, budget, router, shutdown }),
+            clients: Arc::new(Clients { ingest, catalog, mirrors, has_new_dead_letters }),
+            until_idle,
+            runs: Vec::new(),
+            tasks: JoinSet::new(),
+        };
+        tables.run().await
+    }
+}
+
+/// The tables of a run, each with a task of its own.
+struct Tables {
+    process: Arc<Process>,
+    clients: Arc<Clients>,
+    until_idle: bool,
+    runs: Vec<Arc<TableRun>>,
+    tasks: JoinSet<(TableName, Result<()>)>,
+}
+
+impl Tables {
+    async fn run(mut self) -> Result<()> {
+        let (process, mut meter, mut tick) = (self.process.clone(), progress::Meter::default(), 0_u64);
+        let (mut view, mut ticks) = (process.source.view(), tokio::time::interval(Duration::from_millis(500)));
+        self.start_new();
+        while !self.tasks.is_empty() || self.awaits_topics() {
+            tokio::select! {
+                biased;
+                Some(ended) = self.tasks.join_next() => if let (name, Err(error)) = ended? { process.states.stop(&name, error) },
+                Ok(()) = view.changed(), if !self.until_idle && !process.shutdown.is_cancelled() => self.start_new(),
+                _ = ticks.tick() => {
+                    let lag = self.runs.iter().map(|run| run.lag()).sum();
+                    observe::progress_line(meter.line(self.clients.ingest.records.load(Relaxed), lag));
+                    tick += 1;
+                    if tick.is_multiple_of(40) {
+                        process.states.heartbeat();
+                    }
+                }
+            }
+        }
+        observe::progress_line(None);
+        process.states.close();
+        outcome(&process.states)
+    }
+
+    /// Whether a topic may still appear: a pattern can always match a new one, and a list can name one that is missing.
+    fn awaits_topics(&self) -> bool {
+        let (config, view) = (&self.process.config, self.process.view());
+        let has_all = config.kafka.topics_regex.is_none()
+            && !self.runs.is_empty()
+            && config.listed_topics().iter().all(|topic| view.topics.contains_key(topic.as_str()));
+        !self.until_idle && !self.process.shutdown.is_cancelled() && !has_all
+    }
+
+    fn start_new(&mut self) {
+        let (process, view) = (&self.process, self.process.view());
+        for name in process.router.add(&process.config, view.topics.keys()) {
+            let settings = process.config.settings_of(&name);
+            if let Some((format, reason)) = settings.deletes.zip(settings.deletes_reason.as_ref()) {
+                tracing::info!(table = %name, "table {name}: `readers` picks {format} deletes, since {reason}");
+            }
+            let ends = || self.until_idle.then(|| view.ends(&process.router.topics_of(&name)));
+            let run =
+                Arc::new(TableRun::new(process.clone(), name.clone(), self.clients.ingest.limit.clone().or_else(ends)));
+            self.runs.push(run.clone());
+            let work = crate::cpu::spawn(run_table(run, self.clients.clone()));
+            self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
+        }
+    }
+}
+
+fn outcome(states: &TableStates) -> Result<()> {
+    let stopped = states.stopped();
+    let kind = if stopped.iter().all(|(_, cause)| cause.kind == ErrorKind::BadSetting) {
+        ErrorKind::BadSetting
+    } else {
+        ErrorKind::Stop
+    };
+    let names: Vec<String> = stopped.iter().map(|(name, _)| name.to_string()).collect();
+    match names.as_slice() {
+        [] => match states.failed().iter().map(ToString::to_string).collect::<Vec<_>>().join(", ") {
+            failed if failed.is_empty() => Ok(()),
+            failed => Err(Error::stop(format!("the work on {failed} is not complete, for the reasons above"))),
+        },
+        [name] => Err(Error::new(kind, format!("table {name} stopped, for the reason above"))),
+        _ => Err(Error::new(kind, format!("tables {} stopped, for the reasons above", names.join(", ")))),
+    }
+}

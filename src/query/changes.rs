@@ -1,0 +1,88 @@
+//! The change feed: the events that took a table from one of its snapshots to another, read from its changelog.
+
+use arrow::array::ArrayRef;
+
+use super::status::offsets_text;
+use super::time_travel::state_at;
+use crate::change::{Column, Event, Op, RecordFormat};
+use crate::changelog::rows::{fact_array, fact_kind};
+use crate::changelog::{self, Projection};
+use crate::config::MetadataColumn;
+use crate::coordinator::free_name;
+use crate::error::{Error, Result};
+use crate::table::profile::Profile;
+use crate::table::state::State;
+use crate::table::{Selection, Table};
+
+/// The columns that come before the row's.
+const FACTS: [MetadataColumn; 5] = [
+    MetadataColumn::Op,
+    MetadataColumn::Topic,
+    MetadataColumn::Partition,
+    MetadataColumn::Offset,
+    MetadataColumn::SourceTs,
+];
+
+pub struct ChangeFeed {
+    log: Table,
+    from: State,
+    to: State,
+    record_format: RecordFormat,
+    row_columns: Vec<Column>,
+}
+
+impl ChangeFeed {
+    /// `since` and `until` are snapshot ids or times.
+    pub async fn open(table: &Table, profile: &Profile, since: &str, until: Option<&str>) -> Result<Self> {
+        let log = changelog::load(table).await?.ok_or_else(|| {
+            Error::stop(format!(
+                "table {} has no changelog; an append-only table is its own history, so use `frazil scan`",
+                table.name
+            ))
+        })?;
+        let (from, range) = (state_at(table, since)?, log.state()?);
+        let to = until.map_or_else(|| table.state(), |until| state_at(table, until))?;
+        if from.epoch == to.epoch && !to.offsets.covers(&from.offsets) {
+            return Err(Error::bad_setting("--since is later than --until, or was rolled back"));
+        }
+        if from.offsets != to.offsets && !(changelog::continues(&range, &from) && changelog::continues(&range, &to)) {
+            return Err(Error::stop(format!(
+                "some of those changes have been trimmed from the changelog, which now starts at offsets {}; \
+                 `changelog.retention` says how long they stay",
+                offsets_text(&range.start)
+            )));
+        }
+        let (mut row_columns, stored) = (changelog::row_columns(&log)?, &table.settings().metadata_columns);
+        row_columns
+            .retain(|column| !FACTS.iter().any(|fact| stored.contains(fact) && fact.column_name() == column.name));
+        Ok(Self { log, from, to, record_format: profile.records, row_columns })
+    }
+
+    pub fn columns(&self) -> Vec<Column> {
+        let facts = FACTS.map(|fact| Column::new(free_name(fact.column_name(), &self.row_columns), fact_kind(fact)));
+        facts.into_iter().chain(self.row_columns.iter().cloned()).collect()
+    }
+
+    fn is_wanted(&self, event: &Event) -> bool {
+        // An envelope's tombstone only repeats its delete.
+        (event.op != Op::Tombstone || self.record_format != RecordFormat::Envelope)
+            && !self.from.offsets.passed(&event.at, event.offset)
+            && self.to.offsets.passed(&event.at, event.offset)
+    }
+
+    /// Shows `visit` each change, as an index into the arrays of its batch.
+    pub async fn read(&self, mut visit: impl FnMut(&[ArrayRef], usize) -> Result<()>) -> Result<()> {
+        let projection = Projection::new(&self.log, &self.row_columns)?;
+        let applied = self.from.applied_sequence(self.log.metadata());
+        for file in changelog::files_in_order(&self.log).await?.iter().filter(|file| file.sequence > applied) {
+            let mut reader = projection.open(&self.log, file, Selection::All).await?;
+            while let Some((events, row)) = projection.next(&mut reader).await? {
+                let arrays: Vec<_> = FACTS.iter().map(|fact| fact_array(*fact, &events)).chain(row).collect();
+                for (at, _) in events.iter().enumerate().filter(|(_, event)| self.is_wanted(event)) {
+                    visit(&arrays, at)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

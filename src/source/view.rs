@@ -1,0 +1,45 @@
+//! What a source knows of its topics at one moment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::change::{Offset, Offsets, TopicPartition};
+use crate::error::Error;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topic {
+    /// The cluster's id and the topic's, where Kafka gives them.
+    pub id: Option<String>,
+    /// The offsets that each partition holds.
+    pub partitions: BTreeMap<i32, Range<Offset>>,
+}
+
+pub type Topics = BTreeMap<Arc<str>, Topic>;
+
+/// What the source knows at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub topics: Topics,
+    /// The partitions that the consumer group gives this process.
+    pub owned: BTreeSet<TopicPartition>,
+    /// Why the source cannot be reached.
+    pub trouble: Option<Error>,
+}
+
+impl View {
+    pub fn partitions<'a>(
+        &'a self,
+        topics: &'a BTreeSet<Arc<str>>,
+    ) -> impl Iterator<Item = (TopicPartition, &'a Range<Offset>)> {
+        let known = topics.iter().filter_map(|name| self.topics.get_key_value(name));
+        known.flat_map(|(name, topic)| {
+            topic.partitions.iter().map(|(&partition, held)| (TopicPartition { topic: name.clone(), partition }, held))
+        })
+    }
+
+    /// The end of each partition of `topics` that holds anything.
+    pub fn ends(&self, topics: &BTreeSet<Arc<str>>) -> Offsets {
+        self.partitions(topics).filter(|(_, held)| !held.is_empty()).map(|(at, held)| (at, held.end)).collect()
+    }
+}

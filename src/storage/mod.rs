@@ -1,0 +1,106 @@
+//! Files by their URI, on local disk or in an object store.
+
+mod aws;
+mod cloud;
+mod local;
+mod store;
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+pub use self::aws::AwsSigner;
+use self::cloud::CloudStore;
+pub use self::cloud::VendedCredentials;
+use self::local::LocalStore;
+use self::store::copy_through;
+pub use self::store::{Listed, Store, Upload};
+use crate::config::{Access, Properties};
+use crate::error::{Error, Result};
+
+/// Picks the store by a URI's scheme.
+pub struct AnyStore {
+    cloud: CloudStore,
+    access: Access,
+}
+
+impl AnyStore {
+    pub fn new(properties: Properties, vended: Option<Arc<dyn VendedCredentials>>, access: &Access) -> Self {
+        Self { cloud: CloudStore::new(properties, vended, access.clone()), access: access.clone() }
+    }
+
+    /// Any of a table's files can name any other, so each path is checked where it is used.
+    fn store(&self, uri: &str) -> Result<&dyn Store> {
+        let Some(path) = local::path_of(uri) else { return Ok(&self.cloud) };
+        self.access.check_path(Path::new(path)).map_err(Error::bad_setting)?;
+        Ok(&LocalStore)
+    }
+}
+
+#[async_trait]
+impl Store for AnyStore {
+    async fn read(&self, uri: &str) -> Result<Bytes> {
+        self.store(uri)?.read(uri).await
+    }
+
+    async fn read_ranges(&self, uri: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.store(uri)?.read_ranges(uri, ranges).await
+    }
+
+    async fn create(&self, uri: &str) -> Result<Box<dyn Upload>> {
+        self.store(uri)?.create(uri).await
+    }
+
+    async fn delete(&self, uri: &str) -> Result<()> {
+        self.store(uri)?.delete(uri).await
+    }
+
+    async fn list(&self, directory: &str) -> Result<Vec<Listed>> {
+        self.store(directory)?.list(directory).await
+    }
+
+    async fn write_if_absent(&self, uri: &str, bytes: Bytes) -> Result<bool> {
+        self.store(uri)?.write_if_absent(uri, bytes).await
+    }
+
+    async fn replace(&self, uri: &str, bytes: Bytes) -> Result<()> {
+        self.store(uri)?.replace(uri, bytes).await
+    }
+
+    async fn copy(&self, from: &str, to: &str, size: u64) -> Result<()> {
+        if local::path_of(from).is_some() == local::path_of(to).is_some() {
+            self.store(from)?;
+            return self.store(to)?.copy(from, to, size).await;
+        }
+        copy_through(self, from, to, size).await
+    }
+}
+
+/// The URI of a directory that a user may have given as a path.
+pub fn directory_uri(location: &str) -> String {
+    let location = if location.contains("://") || location.starts_with("file:") {
+        location.to_owned()
+    } else {
+        let absolute = std::fs::canonicalize(location).or_else(|_| std::path::absolute(location));
+        format!("file://{}", absolute.map_or_else(|_| location.to_owned(), |path| path.display().to_string()))
+    };
+    location.trim_end_matches('/').to_owned()
+}
+
+/// One spelling for each file, whether it is written `s3://` or `s3a://`, `file:/` or `file:///`.
+pub fn canonical_uri(uri: &str) -> String {
+    let (bucket, path) = match (local::path_of(uri), cloud::split(uri)) {
+        (Some(path), _) => ("file".to_owned(), path),
+        (None, Ok((bucket, path))) => (bucket.to_string(), path),
+        (None, Err(_)) => return uri.to_owned(),
+    };
+    path.split('/').filter(|step| !matches!(*step, "" | ".")).fold(bucket, |whole, step| whole + "/" + step)
+}
+
+pub fn is_under(uri: &str, directory: &str) -> bool {
+    let inside = canonical_uri(uri).strip_prefix(&canonical_uri(directory)).map(String::from);
+    inside.is_some_and(|inside| inside.starts_with('/') && !inside.contains("/../"))
+}

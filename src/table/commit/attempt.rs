@@ -1,0 +1,54 @@
+//! One request to the catalog, and what the table shows of it.
+
+use super::decide::{Evidence, Fate, SnapshotLink, fate_of_metadata_file, fate_of_snapshot};
+use crate::table::Table;
+use crate::table::edit::Edit;
+use crate::table::manifests::Contents;
+use crate::table::state::ancestry;
+
+/// A commit that landed. For one that changed only metadata it is empty.
+#[derive(Default)]
+pub struct Landed {
+    pub snapshot_id: i64,
+    pub sequence: i64,
+    pub contents: Contents,
+    pub edit: Edit,
+}
+
+/// One request to the catalog.
+#[derive(Default)]
+pub struct Attempt {
+    /// None for a change of metadata alone.
+    pub snapshot: Option<SnapshotLink>,
+    /// The head that it asserts; none for a branch that does not exist.
+    pub asserted_head: Option<i64>,
+    pub manifests: Vec<String>,
+    pub metadata_file: Option<String>,
+    /// What it is if it lands.
+    pub landed: Landed,
+}
+
+impl Attempt {
+    pub fn fate(&self, table: &Table) -> Fate {
+        let by_file = self.metadata_file.as_ref().map(|file| fate_of_metadata_file(file, &table.metadata_history()));
+        let Some(snapshot) = self.snapshot else {
+            // Its writer sees in the table whether the change is still needed.
+            return by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or(Fate::Pending);
+        };
+        let metadata = table.metadata();
+        let link = |own: &iceberg::spec::SnapshotRef| SnapshotLink {
+            id: own.snapshot_id(),
+            parent: own.parent_snapshot_id(),
+            sequence: own.sequence_number(),
+        };
+        let links: Vec<SnapshotLink> =
+            ancestry(metadata, metadata.snapshot_for_ref(table.branch())).map(link).collect();
+        let evidence = Evidence {
+            has_snapshot: metadata.snapshot_by_id(snapshot.id).is_some(),
+            is_unmoved: links.first().map(|head| head.id) == self.asserted_head,
+            ancestry: &links,
+        };
+        // A catalog that stores a pointer swaps whole metadata files, so their line decides too.
+        by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
+    }
+}

@@ -1,0 +1,78 @@
+//! The manifests and files of a table's snapshots.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+use iceberg::spec::{Manifest, ManifestEntry, ManifestFile, ManifestList, SnapshotRef};
+
+use super::Table;
+use super::manifests::{Contents, inherit};
+use crate::error::{Error, Result};
+
+impl Table {
+    pub async fn contents(&self) -> Result<Contents> {
+        let contents = self.contents_of(self.head()).await?;
+        if let Some(head) = self.head() {
+            self.manifests.keep(head.manifest_list(), &contents);
+        }
+        Ok(contents)
+    }
+
+    pub async fn contents_of(&self, snapshot: Option<&SnapshotRef>) -> Result<Contents> {
+        let Some(snapshot) = snapshot else { return Ok(Contents::default()) };
+        let (cached_list, cached) = self.manifests.lock().clone();
+        if cached_list == snapshot.manifest_list() {
+            return Ok(cached);
+        }
+        let known: HashMap<_, _> = cached
+            .manifests
+            .into_iter()
+            .map(|(manifest, entries)| ((manifest.manifest_path, manifest.first_row_id), entries))
+            .collect();
+        let known = &known;
+        let load = |manifest: ManifestFile| async move {
+            let entries = match known.get(&(manifest.manifest_path.clone(), manifest.first_row_id)) {
+                Some(entries) => entries.clone(),
+                None => inherit(&manifest, self.manifest_entries(&manifest).await?),
+            };
+            Ok::<_, Error>((manifest, entries))
+        };
+        let manifests =
+            futures::stream::iter(self.manifest_list(snapshot).await?).map(load).buffered(8).try_collect().await?;
+        Ok(Contents { manifests })
+    }
+
+    pub async fn manifest_list(&self, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
+        let bytes = self.store().read(snapshot.manifest_list()).await?;
+        // The crate's reader of version 1 knows the counts only by the names that old Java releases gave them.
+        let version = self.metadata().format_version().max(iceberg::spec::FormatVersion::V2);
+        let list = ManifestList::parse_with_version(&bytes, version)
+            .map_err(|error| Error::from(error).at(snapshot.manifest_list()))?;
+        Ok(list.consume_entries().into_iter().collect())
+    }
+
+    pub async fn live_paths(&self, manifest: &ManifestFile) -> Result<Vec<String>> {
+        let cached = self
+            .manifests
+            .lock()
+            .1
+            .manifests
+            .iter()
+            .find(|(known, _)| known.manifest_path == manifest.manifest_path)
+            .map(|(_, entries)| entries.clone());
+        let entries = match cached {
+            Some(entries) => entries,
+            None => inherit(manifest, self.manifest_entries(manifest).await?),
+        };
+        Ok(entries.iter().map(|entry| entry.path().to_owned()).collect())
+    }
+
+    /// Every entry, those of deleted files too.
+    pub async fn manifest_entries(&self, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
+        let bytes = self.store().read(&manifest.manifest_path).await?;
+        let parsed = Manifest::parse_avro(&super::avro_names::manifest_to_read(&bytes))
+            .map_err(|error| Error::from(error).at(&manifest.manifest_path))?;
+        Ok(parsed.into_parts().0.into_iter().map(Arc::unwrap_or_clone).collect())
+    }
+}
