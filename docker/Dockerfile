@@ -3,7 +3,6 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
-COPY .cargo .cargo
 COPY benches/floor.rs benches/
 COPY fuzz/target.rs fuzz/
 COPY src src

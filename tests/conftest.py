@@ -20,7 +20,7 @@ from bed.stream.encoding import Converter
 from bed.tables.stored import Stored
 
 TESTS = Path(__file__).parent
-QUICK_SUITES = [TESTS / name for name in ("install", "maintenance", "streams")]
+QUICK_SUITES = [TESTS / name for name in ("install", "maintenance", "streams", "structure")]
 # These need more than Python. A quick test that comes to need more in any other way fails: see `refuse_if_quick`.
 EXTERNAL_FIXTURES = {"java", "kafka", "postgres", "spark"}
 

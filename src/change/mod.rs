@@ -10,6 +10,7 @@ mod offsets;
 mod packed;
 mod record;
 pub mod render;
+pub mod schema;
 pub mod time;
 
 use arrow::array::{Array, ArrayRef};

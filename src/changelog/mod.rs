@@ -12,12 +12,12 @@ use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 pub use self::file_cache::{CacheBudget, CachedFile, FileCache};
 pub use self::window::{Place, Projection, Window};
 use crate::catalog::NewTable;
+use crate::change::schema::SchemaBuilder;
 use crate::change::{ChangeBatch, Column, ColumnType, Event};
 use crate::clock;
 use crate::config::{INTERNAL_NAMESPACE, TableName, portable};
 use crate::error::Result;
 use crate::table::evolve::without_ids;
-use crate::table::schema::SchemaBuilder;
 use crate::table::state::State;
 use crate::table::{Edit, Entry, Table, profile};
 

@@ -7,13 +7,13 @@ use iceberg::spec::{FormatVersion, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
 use crate::catalog::NewTable;
+use crate::change::schema::{SchemaBuilder, can_identify};
 use crate::change::{ChangeBatch, Column};
 use crate::config::{DeleteFormat, Mode, PartitionTerm, TableSettings, unable_to_read};
 use crate::decode::default_mode;
 use crate::error::{Error, Result};
 use crate::table::partition::{no_such_column, spec_for};
 use crate::table::profile::{self, Profile};
-use crate::table::schema::{SchemaBuilder, can_identify};
 use crate::table::state::State;
 use crate::table::{Change, Table, check_version};
 

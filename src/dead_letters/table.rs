@@ -13,11 +13,11 @@ use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 
 use super::records::{BadRecord, BadRecords};
 use crate::catalog::{Catalog, NewTable};
+use crate::change::schema::SchemaBuilder;
 use crate::change::{Column, ColumnType, Record, TopicPartition, conform};
 use crate::config::{TableName, TableSettings};
 use crate::error::{Error, Result};
 use crate::retry::Retries;
-use crate::table::schema::SchemaBuilder;
 use crate::table::{Edit, FileReader, Selection, Table, TableWriter, profile};
 
 fn header_columns() -> Vec<Column> {

@@ -8,8 +8,8 @@ use iceberg::metadata_columns::row_id_field;
 use roaring::RoaringBitmap;
 
 use super::location::Location;
+use crate::change::schema::column_of;
 use crate::error::Result;
-use crate::table::schema::column_of;
 use crate::table::{FileReader, LiveRows, Selection, Slot, Table};
 
 /// The ids that files store, since fetching them for each commit would make its cost follow the table's size.

@@ -29,6 +29,7 @@ use self::index::KeyIndex;
 use self::lineage::RowIds;
 use self::round::Round;
 pub use self::round::placeholder_warning;
+use crate::change::schema::can_identify;
 use crate::change::{Column, Offsets, TopicPartition, TypeSource};
 use crate::changelog::{self, FileCache};
 use crate::config::{DeleteFormat, Mode, TableSettings};
@@ -38,7 +39,6 @@ use crate::safeguard::Safeguard;
 use crate::stored_state;
 use crate::table::evolve::Evolution;
 use crate::table::profile::Profile;
-use crate::table::schema::can_identify;
 use crate::table::state::State;
 use crate::table::{Altered, LiveRows, Table, fits_no_type};
 

@@ -3,10 +3,10 @@
 use iceberg::spec::{Operation, SchemaRef, SnapshotRef};
 use serde::{Deserialize, Serialize};
 
-use crate::change::Column;
+use crate::change::{Column, schema};
 use crate::error::Result;
 use crate::table::state::ancestry;
-use crate::table::{Contents, Table, schema};
+use crate::table::{Contents, Table};
 
 /// A log that is further behind skips to the current snapshot.
 pub const MAX_CATCH_UP: usize = 100;

@@ -3,10 +3,10 @@
 use arrow::array::ArrayRef;
 
 use super::time_travel::{parse_moment, snapshot_as_of, snapshot_by_id};
-use crate::change::Column;
+use crate::change::{Column, schema};
 use crate::error::Result;
 use crate::table::partition::no_such_column;
-use crate::table::{LiveRows, Table, schema};
+use crate::table::{LiveRows, Table};
 
 /// Which of a table's snapshots is meant.
 pub enum AsOf<'a> {

@@ -4,9 +4,9 @@ use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 
 use crate::catalog::NewTable;
 use crate::change::Column;
+use crate::change::schema::SchemaBuilder;
 use crate::config::TableName;
 use crate::error::Result;
-use crate::table::schema::SchemaBuilder;
 use crate::table::{Table, profile};
 
 pub async fn load(main: &Table, name: &TableName) -> Result<Option<Table>> {

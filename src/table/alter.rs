@@ -6,8 +6,8 @@ use super::Table;
 use super::commit::Change;
 use super::evolve::Evolution;
 use super::profile::identifier_names;
-use super::schema::{SchemaBuilder, can_identify};
 use super::type_rewrite::TypeRewrite;
+use crate::change::schema::{SchemaBuilder, can_identify};
 use crate::change::{Column, ColumnType};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
@@ -104,7 +104,7 @@ impl Table {
     pub fn identify_by(&self, key: &[String]) -> Result<Vec<iceberg::TableUpdate>> {
         let fit = |name: &String| {
             self.schema().field_by_name(name).filter(|field| {
-                field.required && super::schema::column_of(field).is_ok_and(|column| can_identify(&column.kind))
+                field.required && crate::change::schema::column_of(field).is_ok_and(|column| can_identify(&column.kind))
             })
         };
         let ids: Option<Vec<i32>> = key.iter().map(|name| fit(name).map(|field| field.id)).collect();

@@ -13,9 +13,9 @@ use super::Table;
 use super::edit::NewFile;
 use super::manifests::Entry;
 use super::read::{FileReader, Selection};
-use super::schema::column_of;
 use super::write::FileWriter;
 use crate::change::Column;
+use crate::change::schema::column_of;
 use crate::clock;
 use crate::error::{Error, Result};
 

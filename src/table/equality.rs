@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 use super::Table;
 use super::manifests::{Entry, PartitionKey};
 use super::read::{FileReader, Selection};
-use super::schema::column_of;
+use crate::change::schema::column_of;
 use crate::change::{Column, Key, hash_keys};
 use crate::error::{Error, Result};
 

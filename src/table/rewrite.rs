@@ -10,8 +10,8 @@ use super::Table;
 use super::edit::NewFile;
 use super::live::LiveFile;
 use super::read::FileReader;
-use super::schema::column_of;
 use super::write::TableWriter;
+use crate::change::schema::column_of;
 use crate::change::{Column, ColumnType, concat};
 use crate::error::Result;
 

@@ -11,8 +11,8 @@ use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, NestedFiel
 use super::edit::NewFile;
 use super::encoder::Encoder;
 use super::encoding::writer_properties;
-use super::schema::kind_of;
 use super::{Table, partition, statistics};
+use crate::change::schema::kind_of;
 use crate::change::{FIELD_ID, Key};
 use crate::clock;
 use crate::error::{Error, Result};

@@ -10,12 +10,11 @@ use serde_json::{Value, json};
 
 use super::interface::{Catalog, Loaded, NewTable, Outcome, Response};
 use super::metadata_file::{self, Staged, table_location};
-use crate::change::{Column, ColumnType};
+use crate::change::{Column, ColumnType, schema};
 use crate::config::{CatalogSettings, TableName, portable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::http;
 use crate::storage::{AnyStore, AwsSigner, Store, directory_uri};
-use crate::table::schema;
 
 pub struct GlueCatalog {
     http: reqwest::Client,

@@ -12,7 +12,7 @@ use super::link::{Link, Power};
 use super::model::{Expected, Model, Stream, TOPIC};
 use super::pick;
 use crate::catalog::{Catalog, Loaded, metadata_file};
-use crate::change::{Offsets, TopicPartition, render};
+use crate::change::{Offsets, TopicPartition, render, schema};
 use crate::clock;
 use crate::config::{Config, TableName};
 use crate::error::{Error, Result, excerpt};
@@ -20,7 +20,7 @@ use crate::publish::audit::Audit;
 use crate::storage::is_under;
 use crate::table::profile::CHANGELOG_OF;
 use crate::table::state::ancestry;
-use crate::table::{LiveRows, Table, schema};
+use crate::table::{LiveRows, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Service {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type};
 
-use crate::change::{Column, ColumnType, TypeSource};
+use super::kind::{Column, ColumnType, TypeSource};
 use crate::error::{Error, Result};
 
 // A field's doc records that its type is a guess, so the two change in one commit and survive a rename.
