@@ -1,4 +1,7 @@
-//! The time and randomness: all that makes two runs differ. Tests replace both with a seed.
+//! The wall clock and random numbers, which the simulation replaces with a paused clock and a seed.
+//!
+//! It touches only the system's clock and random source. Every time and id that is written to a table must come from
+//! here, so that a seed repeats a run.
 
 use std::time::Duration;
 

@@ -1,6 +1,7 @@
 //! The one pool of threads for the tables' work: decoding, folding, encoding, and the index's blocking file access.
 //!
-//! Tokio's own workers keep the sockets, timers, signals and the API, which therefore answer however busy the tables are.
+//! It touches nothing itself. The pool has a fixed size and drives no I/O: sockets, timers, signals and the API stay on
+//! Tokio's main runtime, so they answer however busy the tables are.
 
 use std::future::poll_fn;
 use std::pin::pin;

@@ -1,4 +1,6 @@
-//! What went wrong, and what the caller does about it.
+//! The one error type. Its kind says what the caller does: exit, retry, reload or stop the table.
+//!
+//! It touches nothing. The place that meets a failure chooses its kind, and adding context never changes it.
 
 use std::fmt;
 
@@ -12,7 +14,7 @@ pub enum ErrorKind {
     Outage,
     /// A service refused the credentials: they may be renewed, but waiting alone rarely helps.
     Denied,
-    /// What was read no longer matches the table: reload, and give up if it keeps happening.
+    /// What was read no longer matches the table: reload and retry. A bounded run gives up if it keeps happening.
     Stale,
     /// Only an operator can help: stop the table.
     Stop,

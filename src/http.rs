@@ -1,4 +1,7 @@
 //! The HTTP client and OAuth2 tokens that catalogs, the schema registry and Kafka's OAUTHBEARER share.
+//!
+//! It touches the network, and reads CA files. It never follows a redirect, and its errors leave out a URL's
+//! credentials and query. Only `with_retries` sends a request twice.
 
 use std::time::Duration;
 
@@ -79,7 +82,8 @@ pub async fn send(client: &Client, request: Request) -> Result<Answer> {
     Ok(Answer { status, body, place })
 }
 
-/// For requests that change nothing. One step takes several, so a service that refuses some must not fail each step.
+/// Tries up to four times through an outage, so it is only for requests that change nothing. An operation takes several
+/// requests, and would seldom finish if each passing failure restarted it.
 pub async fn with_retries<F: Future<Output = Result<Answer>>>(send: impl Fn() -> F) -> Result<Answer> {
     let mut retries = Retries::new(true);
     for _ in 0..3 {

@@ -1,6 +1,8 @@
 //! The one retry policy: which failures are tried again, how often, and after how long.
 //!
-//! Every loop that retries asks this module. It touches only the clock.
+//! It touches only the clock. A bad setting and an error that needs an operator are never retried. An outage is retried
+//! until the deadline, or for ever without one. Stale reads and refused credentials are retried a few times in a
+//! bounded run, and for ever in a service.
 
 use std::time::Duration;
 
@@ -12,14 +14,14 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// About twenty seconds of waiting.
 const CONFLICT_TRIES: u32 = 18;
-/// A reload cures a stale view at once, so one that lasts is something else, such as a missing file.
+/// One reload is enough for outdated metadata, so a stale error that lasts has another cause, such as a missing file.
 const STALE_TRIES: u32 = 6;
 const DENIED_TRIES: u32 = 3;
 
 pub struct Retries {
-    /// A run that is meant to end has nobody to wait for who would mend the credentials.
+    /// Whether the run is meant to end. It then gives up on errors that waiting is unlikely to fix.
     is_bounded: bool,
-    /// An outage that lasts until then is given up on.
+    /// When to give up on an outage.
     deadline: Option<Instant>,
     failures: u32,
     first_delay: Duration,
@@ -48,7 +50,7 @@ impl Retries {
         (self.failures, self.delays) = (0, None);
     }
 
-    /// Whether to try again.
+    /// Counts the failure, and says whether to try again. Outages are not counted.
     pub fn allow(&mut self, error: &Error) -> bool {
         self.failures += u32::from(error.kind != ErrorKind::Outage);
         match error.kind {
@@ -64,7 +66,8 @@ impl Retries {
         error.kind != ErrorKind::Stale || self.failures > 2
     }
 
-    /// Each wait is twice the last, up to a ceiling, with jitter so that rivals drift apart.
+    /// Each wait is twice the last, up to a ceiling. Jitter adds up to as much again, so that competing writers drift
+    /// apart.
     pub async fn wait(&mut self) {
         let delays = self.delays.get_or_insert_with(|| {
             let doubling = ExponentialBuilder::new().with_min_delay(self.first_delay).with_max_delay(self.max_delay);
@@ -82,7 +85,7 @@ impl Retries {
         Ok(())
     }
 
-    /// Waits for the next try after a lost race.
+    /// Waits for the next try after a commit conflict, or fails if there have been too many.
     pub async fn after_conflict(&mut self) -> Result<()> {
         self.failures += 1;
         if self.failures >= CONFLICT_TRIES {

@@ -1,14 +1,17 @@
-//! The rules that keep tables exact under faults. The simulation takes each one away, to show that it would notice.
+//! Switches for the rules that keep tables exact under faults. The simulation turns each off, to show that it would
+//! notice a missing rule.
+//!
+//! It touches nothing. Outside tests every safeguard is always on.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Safeguard {
     /// An append must begin at the stored offsets.
     Fence,
-    /// The key index follows other writers before it is used.
+    /// The key index catches up with other writers' commits before it is used.
     IndexCatchUp,
     /// A commit that got no answer may have landed, or may still, so its files stay.
     UnknownOutcome,
-    /// A commit that was refused may have landed all the same, so the table is asked.
+    /// A commit that was answered with a conflict may have landed all the same, so the table is checked.
     RefusalIsNoProof,
     /// A late event is compared with those of its key that the changelog has trimmed.
     LastPositions,

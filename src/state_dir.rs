@@ -1,4 +1,7 @@
-//! The state directory. It holds the API's token and copies of rows, so only its owner may read it.
+//! Creates the state directory, which holds the API's token and copies of rows.
+//!
+//! It touches only local disk. A state directory that it creates, and every subdirectory, is readable by its owner
+//! alone.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
@@ -7,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 const OWNER_ONLY: u32 = 0o700;
 
-/// Its parent may be the warehouse, which others read, and a directory that exists may be shared. Both stay as they are.
+/// Leaves the permissions of the parent, which may be the warehouse, and of an existing directory, which may be shared.
 pub fn create(state_dir: &Path) -> io::Result<()> {
     state_dir.parent().map_or(Ok(()), fs::create_dir_all)?;
     DirBuilder::new().recursive(true).mode(OWNER_ONLY).create(state_dir)

@@ -51,7 +51,8 @@ pub struct NewTable {
     pub properties: HashMap<String, String>,
 }
 
-/// What a catalog said to one attempt. A conflict, or an error beside it, can be the echo of a retry that succeeded.
+/// A catalog's answer to one attempt. A conflict or an error does not prove failure: a proxy may have repeated a
+/// request that succeeded.
 #[must_use]
 pub enum Outcome<T> {
     Committed(T),
@@ -61,7 +62,8 @@ pub enum Outcome<T> {
 }
 
 impl<T> Outcome<T> {
-    /// `None` after a conflict. An unknown outcome becomes an outage, after which the caller starts from the stored state.
+    /// `None` after a conflict. An unknown outcome becomes an outage, after which the caller starts from the stored
+    /// state.
     pub fn landed(self) -> Result<Option<T>> {
         match self {
             Self::Committed(value) => Ok(Some(value)),
@@ -71,7 +73,7 @@ impl<T> Outcome<T> {
     }
 }
 
-/// A catalog's answer to a commit. Only the commit driver draws conclusions from it.
+/// A catalog's answer to a create or a commit. Only the `table` module draws conclusions from it.
 pub struct Response {
     pub outcome: Outcome<Loaded>,
     /// The metadata file that was written for it, by a catalog that stores only pointers.

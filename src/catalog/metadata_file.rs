@@ -12,7 +12,7 @@ use crate::config::{TableName, portable};
 use crate::error::{Error, Result};
 use crate::storage::{Store, is_under};
 
-/// Names become portable, so that none can leave the warehouse.
+/// Names are reduced to letters, digits and `_`, so that none can lead outside the warehouse.
 pub fn table_location(warehouse: &str, name: &TableName) -> String {
     format!("{warehouse}/{}/{}", portable(&name.namespace), portable(&name.table))
 }
@@ -83,7 +83,7 @@ pub async fn stage_next(
         .properties()
         .get("write.metadata.delete-after-commit.enabled")
         .is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    // The first files of a table that was registered from elsewhere may still serve there.
+    // A table that was registered from elsewhere has its first metadata files there, and they may still be in use.
     let directory = metadata_directory(&built.metadata);
     let expired = built.expired_metadata_logs.into_iter().map(|log| log.metadata_file);
     let superseded = expired.filter(|uri| deletes_old && is_under(uri, &directory)).collect();

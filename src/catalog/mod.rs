@@ -1,4 +1,8 @@
-//! Catalogs: where a table's current metadata is found, and swapped.
+//! The SQL, REST and Glue catalogs, which find a table's current metadata and replace it atomically.
+//!
+//! It touches the catalog's database or service, and reads and writes metadata files. A commit is one attempt that
+//! never rebases. Its answer is passed on as committed, conflict or unknown, and the commit driver finds out what
+//! really happened. The only files deleted here are metadata files that have left the log after a confirmed commit.
 
 mod glue;
 mod interface;

@@ -183,7 +183,7 @@ fn from_text(texts: &StringArray, from: &ColumnType, to: &ColumnType, unit: Unit
             )
         }
         ColumnType::Decimal { precision, scale } => {
-            // "1234" is base64 too, so the column as a whole decides.
+            // "1234" is valid base64 too, so the encoding is decided from the whole column.
             let is_base64 =
                 *from == ColumnType::String && texts.iter().flatten().any(|text| Digits::parse(text).is_none());
             let parse = |text: &str| {

@@ -47,9 +47,9 @@ impl Op {
 pub struct Position(pub [u64; 3]);
 
 impl Position {
-    /// In the last part: the rows of one `COPY` share this position, as in PostgreSQL.
+    /// As the last part, says that inserts may share this position, as the rows of one PostgreSQL `COPY` do.
     pub const INSERTS_TIE: u64 = 0;
-    /// In the last part: any changes may share this position, as in Oracle.
+    /// As the last part, says that any changes may share this position, as in Oracle.
     pub const ALL_TIE: u64 = u64::MAX;
 
     /// Whether another change than this one, itself with `op`, can have the same position.
@@ -79,7 +79,7 @@ pub struct SourceOrder {
 }
 
 impl SourceOrder {
-    /// Both must agree, since positions restart after a failover and clocks tie.
+    /// Position and time must both agree, since positions restart after a failover and times can be equal.
     pub fn is_older_than(&self, other: &Self) -> bool {
         match (self.position, other.position) {
             (Some(own), Some(theirs)) => own < theirs && self.ts_ms <= other.ts_ms,

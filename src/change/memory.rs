@@ -1,4 +1,4 @@
-//! What the fold of a topic remembers from one cut to the next. It is stored with the offsets.
+//! What the fold of a topic remembers from one commit of the main table to the next.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub struct FoldMemory {
     /// The newest truncate: older events are dropped when they arrive.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub truncate: Option<SourceOrder>,
-    /// Without a key: the newest full snapshot, which replaced the table.
+    /// Without a key: the newest full Debezium snapshot, which replaced the table's rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<SnapshotMemory>,
     /// Without a key: deletes that came before their rows, which another partition may still bring.
@@ -40,16 +40,16 @@ pub struct PartitionMark {
     /// The key that the partition's last event deleted, whose tombstone then adds nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deleted: Option<Key>,
-    /// Without a key: how many events had the newest position,
+    /// Without a key: how many events had the newest position.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub ties: u64,
-    /// how many of those a replay under way has repeated,
+    /// Without a key: how many of `ties` a replay under way has repeated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeated: Option<u64>,
-    /// which run of the connector sent the last event,
+    /// Without a key: which run of the connector sent the last event.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<i64>,
-    /// and whether that event ended a snapshot.
+    /// Without a key: whether the last event ended a Debezium snapshot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub snapshot_ended: bool,
 }

@@ -1,4 +1,7 @@
-//! The vocabulary of changes: column types, events, keys and offsets.
+//! The types that all stages share: records, offsets, events, keys, columns and batches, with their conversions.
+//!
+//! It touches nothing. Each column type has one Arrow form, and a cast that would change a value fails. A key's hash is
+//! stored with the tables, so its encoding must not change.
 
 mod cast;
 mod event;
@@ -68,7 +71,7 @@ impl ChangeBatch {
             + size_of_val(self.events.as_slice())
     }
 
-    /// Its columns, key and origin alone.
+    /// The same columns, key and record format, with no rows.
     pub fn emptied(&self) -> Self {
         Self {
             columns: self.columns.clone(),

@@ -1,4 +1,4 @@
-//! Places in Kafka.
+//! Kafka's topic partitions and offsets.
 
 use std::collections::BTreeMap;
 use std::fmt;

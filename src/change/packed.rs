@@ -1,4 +1,4 @@
-//! Records on their way to a decoder. JSON repeats its schema in every value, and that is not copied again and again.
+//! Records on their way to a decoder, stored without the schema that JSON repeats at the start of every value.
 
 use super::offsets::Offset;
 use super::record::{Record, Records};
@@ -42,7 +42,7 @@ impl PackedRecords {
         self.shared.push(shared);
     }
 
-    /// Leaves room for as many again, since the next piece is likely to be of the same size.
+    /// Takes the records, and leaves a buffer of the same capacity, since the next chunk is likely to be as large.
     pub fn take(&mut self) -> Self {
         let next = Self { rests: self.rests.with_same_capacity(), ..Self::default() };
         Self { last: Vec::new(), ..std::mem::replace(self, next) }

@@ -56,7 +56,7 @@ impl Records {
     }
 
     pub fn with_same_capacity(&self) -> Self {
-        // One huge record must not make every later piece huge.
+        // One huge record must not make every later buffer huge.
         let bytes = Vec::with_capacity((self.bytes.len() + self.bytes.len() / 8).min(1 << 20));
         Self { bytes, records: Vec::with_capacity(self.len() + self.len() / 8), headers: Vec::new() }
     }

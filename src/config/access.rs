@@ -25,7 +25,8 @@ impl Access {
         }
     }
 
-    /// For the credentials that the process has by itself. A role has no variable, so `family`, like `AWS_*`, stands for all.
+    /// For the credentials that the process has by itself. A role has no variable, so `family`, like `AWS_*`, stands
+    /// for all.
     pub fn check_identity(&self, family: &str) -> Result<(), String> {
         self.check_variable(family).map_err(|_| {
             format!(

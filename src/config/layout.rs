@@ -81,7 +81,7 @@ pub struct AddedColumn {
     pub parent: Option<String>,
     pub name: String,
     pub fact: Fact,
-    /// Other records than envelopes pass the transform that adds it unchanged.
+    /// Whether only Debezium envelopes get it: Connect's transform passes other records on unchanged.
     pub needs_envelope: bool,
 }
 

@@ -1,23 +1,23 @@
-//! How `memory.limit` is shared out. docs/operations.md has the table.
+//! How `memory.limit` is divided among the stages. docs/operations.md has the table.
 
-/// Below this, the program itself takes more than the quarter by which its peak may pass the limit.
+/// Peak memory may exceed the limit by a quarter. Below this limit the program alone takes more than that.
 pub const SMALLEST_KEPT_LIMIT: usize = 128 << 20;
 
 /// Each in bytes, for the whole process unless it says otherwise.
 #[derive(Clone, Copy)]
 pub struct Shares {
-    /// One answer of a broker, as it is compressed. Unpacked, JSON with schemas is some twenty times that.
+    /// One fetch response, compressed. Uncompressed, JSON with schemas is some twenty times that.
     pub fetch: usize,
     pub prefetch: usize,
     /// Records that wait to be decoded.
     pub inboxes: usize,
     /// Decoded records that wait for their flush.
     pub batches: usize,
-    /// One table's, unless `commit.size` is set.
+    /// The size at which one table flushes, unless `commit.size` is set.
     pub flush: usize,
     /// Flushed records that wait for the materializer.
     pub file_cache: usize,
-    /// Cuts and compactions.
+    /// Rows that are being materialized or compacted.
     pub cuts: usize,
     /// For each file that is being written.
     pub row_group: usize,

@@ -1,4 +1,7 @@
-//! Settings, validated once. docs/configuration.md lists them.
+//! Frazil's settings: read from TOML, overridden, validated and typed. docs/configuration.md lists them.
+//!
+//! It reads local files and environment variables, and never the network. An unknown key is an error. `Config` and the
+//! services' settings do not derive `Debug`, so that no secret reaches a log by accident.
 
 mod access;
 mod api;
@@ -61,7 +64,7 @@ pub use self::text::{Properties, expand, has_reference, look_up, parse_propertie
 pub use self::types::{TypeOverride, TypeSettings};
 use crate::error::{Error, Result};
 
-// None of these derive Debug, so that no secret reaches a log by accident.
+// This must not derive Debug, since it holds secrets.
 #[derive(Clone)]
 pub struct Config {
     pub name: Option<String>,
@@ -78,7 +81,7 @@ pub struct Config {
     pub memory_limit: usize,
     /// Where bad records go; without it they stop their table.
     pub dead_letters: Option<DeadLetterTarget>,
-    /// Where they went, even if `errors.tolerance` is off by now.
+    /// The configured target, even if `errors.tolerance` is off by now: earlier dead letters may be there.
     pub dead_letter_target: DeadLetterTarget,
     /// Whether the user named a file of settings.
     pub is_from_file: bool,

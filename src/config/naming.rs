@@ -9,7 +9,7 @@ pub struct TableName {
     pub table: String,
 }
 
-/// Holds changelogs, out of users' way.
+/// Holds changelogs and Frazil's other internal tables, apart from the users' tables.
 pub const INTERNAL_NAMESPACE: &str = "frazil_internal";
 
 impl TableName {

@@ -25,7 +25,7 @@ impl PublishFormat {
         choose(text, &Self::ALL.map(|format| (format.name(), format)))
     }
 
-    /// The delete formats that it carries, as advice.
+    /// Advice that names the delete formats which this format can represent.
     pub fn advice(self) -> &'static str {
         match self {
             Self::Delta => "set deletes to \"position\", \"vector\" or \"rewrite\"",

@@ -1,4 +1,4 @@
-//! Routing by a field of the records, as Kafka Connect's sinks do it, where a topic's name tells that field's value.
+//! Routing by a field of the records, as in Kafka Connect's sinks, where a topic's name gives that field's value.
 
 use regex::Regex;
 

@@ -1,6 +1,6 @@
-//! The settings that shape a table's rows and its retention. The table stores them, so that no command can forget one.
+//! The settings that shape a table's rows and its retention. The table stores them, so every command applies them.
 //!
-//! Rules are kept as the user wrote them, and hold no default. That is how a value that was given is told from one that
+//! Rules are kept as the user wrote them, without defaults, so that a value that was given can be told from one that
 //! was left out.
 
 use toml::{Table, Value};

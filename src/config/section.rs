@@ -44,7 +44,7 @@ impl Section {
         }
     }
 
-    /// A section that Frazil itself has put there, and that no hint should name.
+    /// A section that Frazil itself has added, so it is never suggested for a misspelt key.
     pub fn inner(&mut self, key: &str) -> Self {
         let values = self.values.remove(key).and_then(|value| value.try_into().ok());
         Self::new(self.path.clone(), values.unwrap_or_default())

@@ -43,7 +43,7 @@ pub struct CatalogSettings {
     pub name: String,
     pub warehouse: Option<String>,
     pub properties: Properties,
-    /// Limited for a posted connector's own catalog, whose answers are then as little trusted as its keys.
+    /// Limited where a connector posted to the API names its own catalog, whose answers are then not trusted either.
     pub access: access::Access,
 }
 

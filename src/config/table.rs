@@ -91,7 +91,7 @@ pub struct TableSettings {
     pub maintenance: MaintenanceSettings,
     pub layout: Option<SinkLayout>,
     pub creation: Creation,
-    /// The most that `memory.limit` allows.
+    /// The largest row group that `memory.limit` allows.
     pub row_group_bytes: usize,
 }
 
@@ -145,7 +145,7 @@ impl TableSettings {
     }
 
     fn read(section: &mut Section, rules: Rules) -> Result<Self> {
-        // `*` takes back a list that the table stores.
+        // `*` clears a list that the table stores.
         let unless_star = |list: Option<Vec<String>>| list.filter(|names| names != &["*"]);
         let renamed = section.pairs("renamed")?;
         let readers = section.parsed_list("readers", Reader::parse)?.unwrap_or_default();
@@ -271,7 +271,7 @@ pub fn pick_deletes_for_publishing(settings: &mut TableSettings, section: &Secti
         (settings.deletes, settings.deletes_reason) = (Some(DeleteFormat::Rewrite), None);
     }
     let Some(deletes) = settings.deletes.filter(|_| settings.mode != Some(Mode::Append)) else { return Ok(()) };
-    // The strictest comes last, and its advice suits the other too.
+    // Hudi sorts last and is the stricter, so its advice suits Delta Lake too.
     match settings.publish.iter().rfind(|format| !format.carries(deletes)) {
         Some(format) => {
             Err(section.invalid("publish", format!("{format} cannot carry {deletes} deletes; {}", format.advice())))

@@ -1,3 +1,5 @@
+//! Examples of settings as people write them, and of the errors that they get.
+
 use std::time::Duration;
 
 use super::Config;

@@ -1,4 +1,5 @@
-//! Settings under `[tables]` that no topic leads to. A misspelt name there would leave another table without them. Pure.
+//! Finds settings under `[tables]` that no topic leads to, since a misspelt name leaves the intended table without
+//! them.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,8 @@ use crate::error::Error;
 
 /// Whether the pattern may match a topic that the default naming turns into `name`.
 ///
-/// That naming changes only letter case and punctuation, so each of the name's characters stands for a few of the topic's.
+/// That naming changes only letter case and punctuation, so each of the name's characters stands for a few of the
+/// topic's.
 fn may_match(pattern: &Regex, name: &str) -> Option<bool> {
     let dfa = DFA::builder().configure(DFA::config().unicode_word_boundary(true)).build(pattern.as_str()).ok()?;
     let mut cache = dfa.create_cache();

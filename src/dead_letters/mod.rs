@@ -1,4 +1,8 @@
-//! Bad records, kept with their cause in an Iceberg table or a Kafka topic.
+//! Stores records that cannot be decoded, with their cause, in an Iceberg table or a Kafka topic.
+//!
+//! It touches the catalog and storage, or produces to Kafka. `store` returns only once the records are durable, so
+//! their offsets may be committed after it. After a crash the table still has each record once, while the topic may get
+//! it again. For a table that leaves columns out, no key, value or header is stored.
 
 mod records;
 mod table;
@@ -56,7 +60,7 @@ impl DeadLetters {
         }
     }
 
-    /// Returns once the letters are safe.
+    /// Returns once the records are durable.
     pub async fn store(&self, bad_records: BadRecords) -> Result<()> {
         let stored = match self {
             Self::Table { catalog, name, settings, lock } => {

@@ -12,7 +12,8 @@ pub struct BadRecords {
 pub type BadRecord<'a> = (Record<'a>, &'a (TopicPartition, String));
 
 impl BadRecords {
-    /// Columns cannot be taken out of bytes that do not decode, so a table that leaves any out keeps none of the record.
+    /// Columns cannot be taken out of bytes that do not decode, so a table that leaves any out keeps none of the
+    /// record.
     pub fn push(&mut self, at: &TopicPartition, record: &Record<'_>, cause: String, settings: &TableSettings) {
         if settings.leaves_columns_out() {
             self.records.push(record.offset, record.timestamp_ms, None, None, []);

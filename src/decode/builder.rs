@@ -1,4 +1,4 @@
-//! Column builders that can take a row back. A tree of them is the decoding plan of one column.
+//! Column builders that can roll a row back. A nested column is a tree of them.
 
 use std::sync::Arc;
 
@@ -81,7 +81,7 @@ impl Builder {
 
     /// For values that a schema describes. `existing` is the table's type for them.
     pub fn for_shape(shape: &Shape, existing: Option<&ColumnType>, types: &TypeSettings) -> Self {
-        // Whoever gave a sink's table such a column meant it to have that type.
+        // A Kafka Connect sink converts values to the type that the table's column has, so that type is kept.
         let chosen = existing.filter(|kind| {
             matches!(
                 kind,

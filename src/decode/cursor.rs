@@ -52,7 +52,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Converters write none.
+    /// Cold, since Connect's converters write no white space.
     #[cold]
     fn skip_spaces(&mut self) -> u8 {
         while matches!(self.byte(), b' ' | b'\t' | b'\n' | b'\r') {
@@ -299,7 +299,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// Lets a schema describe the deepest value allowed, which takes it two levels for each.
+    /// Skips a schema without the depth limit, since a schema takes two levels for each level of its values.
     pub fn skip_schema(&mut self) -> Decoded<&'a str> {
         let mut values =
             serde_json::Deserializer::from_str(&self.text[self.at..]).into_iter::<&serde_json::value::RawValue>();

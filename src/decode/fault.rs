@@ -6,7 +6,7 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 pub const MAX_DEPTH: usize = 32;
 pub const MAX_COLUMNS: usize = 10_000;
 /// Without a schema: how many of a table's columns a record that adds one may lack, and how many it may add at once.
-/// Every row takes room in every column, so past this an object that is used as a map would fill the memory.
+/// Every row takes memory in every column, so past this an object that is used as a map would exhaust it.
 pub const MAX_SPARSE_COLUMNS: usize = 1000;
 
 pub type Decoded<T> = Result<T, Fault>;

@@ -11,7 +11,7 @@ use super::fault::{Decoded, Fault, MAX_MESSAGE_BYTES};
 use super::shape::Shape;
 use crate::change::{Record, SchemaId, SchemaText};
 
-/// Room for the limit on columns, with long names and Debezium's annotations.
+/// Enough for the most columns allowed, with long names and Debezium's annotations.
 const MAX_SCHEMA_BYTES: usize = 8 << 20;
 /// A topic alternates between few schemas, even while its partitions lag behind each other.
 const RECENT_JSON_SCHEMAS: usize = 8;
@@ -70,7 +70,7 @@ impl Framer {
         Self { part, apicurio, json: Vec::new(), avro: HashMap::new() }
     }
 
-    /// `Err` is the registry's word that it has no such Avro schema.
+    /// `Err` means that the registry has no such Avro schema.
     pub fn learn(&mut self, id: SchemaId, schema: Result<&SchemaText, &str>) {
         let compiled = match schema.map(avro_schema::compile) {
             Ok(Ok((wire, shape, name))) => Ok(Arc::new(Schema { name, shape, wire: Some(wire) })),
@@ -78,7 +78,7 @@ impl Framer {
             Ok(Err(other)) => Err(format!("{other:?}")),
             Err(cause) => Err(cause.to_owned()),
         };
-        // Junk can name any number of ids, so few refusals are kept.
+        // Corrupt records can name any number of ids, so few failed look-ups are kept.
         if self.avro.values().filter(|known| known.is_err()).count() > 64 {
             self.avro.retain(|_, known| known.is_ok());
         }

@@ -66,7 +66,8 @@ pub fn find<'a, T>(fields: &'a mut [(String, T)], name: &str, next: &mut usize) 
     Some(&mut fields[found].1)
 }
 
-/// Widens an inferred type so that it holds the next value too. `room` counts the fields that may still be added.
+/// Widens an inferred type so that it holds the next value too. `fields_left` counts the fields that may still be
+/// added.
 pub fn grow(
     kind: &mut ColumnType,
     cursor: &mut Cursor<'_>,

@@ -1,4 +1,7 @@
-//! Records in, Arrow change batches out. No I/O: a missing schema is asked for, not fetched.
+//! Decodes Kafka records, in JSON or Avro, into Arrow batches of change events.
+//!
+//! It touches nothing: a missing Avro schema is returned as a fault, and the caller fetches it. A record adds all its
+//! rows or none. Limits on size, depth and columns bound the memory that one record can take.
 
 mod added;
 mod avro;
@@ -200,7 +203,7 @@ impl Decoder {
 
     fn tombstone(&mut self, at: &TopicPartition, record: &Record<'_>) -> Decoded<()> {
         match (self.options.mode, self.options.record_format) {
-            // Kafka Connect's sinks pass over them.
+            // Kafka Connect's sinks skip tombstones.
             _ if self.reshaper.is_some() => Ok(()),
             (Some(Mode::Append), RecordFormat::Plain | RecordFormat::Flattened) => self
                 .warn("tombstones were skipped, since the table is appended to; mode = \"upsert\" makes them deletes"),
@@ -394,7 +397,7 @@ impl Decoder {
         };
         let plan = Plan::new(&layout, &self.options)?;
         plan.add_source_columns(&self.options, &mut self.source_columns);
-        // A later schema must see these as it would after a restart.
+        // Remembered, so that a later schema gets the same types as it would after a restart.
         for column in plan.columns.iter().filter(|column| column.type_source == TypeSource::Declared) {
             self.options.known.entry(column.name.clone()).or_insert_with(|| column.clone());
         }
@@ -414,11 +417,11 @@ impl Decoder {
         Ok(())
     }
 
-    /// The wider plan replaces the current one only once the record is known to be good.
+    /// The wider plan replaces the current one only once the record has decoded without a fault.
     #[cold]
     fn add_with_wider_types(&mut self, rows: &Rows<'_>, event: &Event) -> Decoded<()> {
-        // A batch ends where the columns change, unless that has made many already. The open rows then get nulls in the
-        // new columns, of which the record's size bounds the number.
+        // A change of columns ends the batch, unless there are many batches already. In that case the open rows get
+        // nulls in the new columns, whose number the record's size bounds.
         let open_rows = self.current.as_ref().map_or(0, |(_, plan)| plan.events.len());
         if self.sealed.len() >= MANY_BATCHES && open_rows * rows.bytes <= BATCH_BYTES {
             match self.widen_and_add(rows, event) {
@@ -461,7 +464,7 @@ fn check_sparseness(wider: &Plan, known: &HashMap<String, Column>, rows: &Rows<'
         column.kind.leaf_count().saturating_sub(known.get(&column.name).map_or(0, |own| own.kind.leaf_count()))
     };
     let added: usize = wider.columns.iter().map(gain).sum();
-    // Each field has a colon, so this is at least their number.
+    // Each field has a colon, so this is an upper bound on the number of fields.
     let fields =
         if let Some(Body::Json(text)) = rows.row { memchr::memchr_iter(b':', text.as_bytes()).count() } else { 0 };
     if before == 0 || added == 0 || (added <= MAX_SPARSE_COLUMNS && before + added <= fields + MAX_SPARSE_COLUMNS) {

@@ -13,7 +13,7 @@ pub struct Options {
     pub settings: Arc<TableSettings>,
 
     pub apicurio: bool,
-    /// What the table has settled, if it exists.
+    /// The table's columns by name; empty while there is no table.
     pub known: HashMap<String, Column>,
     pub record_format: RecordFormat,
     pub mode: Option<Mode>,

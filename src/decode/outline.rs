@@ -144,7 +144,7 @@ fn parse_op(value: Option<&Scalar<'_>>) -> Decoded<Op> {
     op.ok_or_else(|| Fault::bad("its op is none of c, r, u, d and t"))
 }
 
-/// `None` for a record of Debezium's own bookkeeping.
+/// `None` for one of Debezium's heartbeat, transaction or schema-change records.
 pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outline<'a>>> {
     let mut members = Members::default();
     match body {

@@ -35,7 +35,7 @@ pub enum Part {
     Row,
     /// Fills only the columns that the row left null.
     Key,
-    /// Replaces what the row holds, since a delete's row has invented values.
+    /// Replaces what the row holds, since a delete's old row can have defaults in place of real values.
     KeyOfDelete,
 }
 
@@ -156,7 +156,8 @@ impl Plan {
                 Builder::for_shape(shape, known.map(|known| &known.kind), &options.settings.types),
                 TypeSource::Declared,
             ),
-            // A sink counts milliseconds, and its structs lack the fields that were null when it made them.
+            // A Kafka Connect sink reads numbers as milliseconds, and its structs lack the fields that were null when
+            // it made them.
             (None, None, Some(known)) if options.settings.types.like_connect => {
                 let type_source = if known.kind.is_nested() { TypeSource::Inferred } else { known.type_source };
                 (Builder::for_kind(&known.kind, Unit::Millis, type_source == TypeSource::Inferred), type_source)
@@ -275,7 +276,8 @@ impl Plan {
         }
     }
 
-    /// This plan with columns that also hold these schemaless values. It is outgrown if one of its rows would have to change.
+    /// This plan, widened to hold these schemaless values too. Fails with `Outgrown` if one of its rows would have to
+    /// change.
     pub fn grown(self, bodies: &[(Part, Body<'_>)], context: &Context<'_>, options: &Options) -> Decoded<Self> {
         let mut plan = self;
         let mut fields_left = MAX_COLUMNS.saturating_sub(plan.width());

@@ -56,7 +56,7 @@ impl Rows<'_> {
         if self.needs_key
             && let Some(name) = plan.first_null(own_key.unwrap_or(&plan.key_names))
         {
-            // The delete before it has done its work already.
+            // The delete event before this tombstone has already removed the row.
             if event.op == Op::Tombstone && options.record_format == RecordFormat::Envelope {
                 return Ok(false);
             }

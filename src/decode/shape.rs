@@ -1,4 +1,4 @@
-//! What a schema says about values, whichever format it is written in: the type table.
+//! What a schema says about values, whether it is Connect's or Avro's, and the column types that they get.
 
 use serde_json::Value;
 
@@ -69,7 +69,8 @@ impl Shape {
         })
     }
 
-    /// This logical type beside what a sink makes of it. A sink knows Connect's four, and stores others as `wire`.
+    /// This logical type, paired with the type that a Kafka Connect sink gives it. A sink knows Connect's four logical
+    /// types, and stores others as `wire`.
     pub fn or_in_a_sink(self, name: &str, wire: Self) -> Self {
         let is_connects = name.starts_with("org.apache.kafka.");
         let sinks = match &self {

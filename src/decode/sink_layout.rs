@@ -21,7 +21,7 @@ pub struct Reshaper {
     needs_key_columns: bool,
     /// The values that are read from each record.
     paths: Vec<String>,
-    /// Of the record that is being decoded.
+    /// The values noted from the record that is being decoded.
     latest: Option<Arc<Noted>>,
     /// One for each row of the open batch.
     rows: Vec<Arc<Noted>>,
@@ -113,7 +113,7 @@ impl Reshaper {
     }
 }
 
-/// A sink makes no column or field for what has only been null.
+/// A Kafka Connect sink makes no column or field for what has only been null.
 fn typed_part(kind: &ColumnType) -> Option<ColumnType> {
     match kind {
         ColumnType::Unknown => None,

@@ -1,4 +1,4 @@
-//! Everything that goes to the terminal passes here, where secrets and control characters are taken out.
+//! The log and the progress line. Secrets and control characters are taken out of every log line.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -13,7 +13,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 /// Tokens are renewed for as long as the process runs, so the oldest are forgotten.
 const MAX_SECRETS: usize = 4096;
-/// Those from the settings come first, and stay.
+/// The first secrets are those from the settings, and are never forgotten.
 const LASTING_SECRETS: usize = 256;
 
 static SECRETS: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
@@ -51,7 +51,7 @@ pub fn hide(text: String, secret: &str) -> String {
     hidden + &text[end..]
 }
 
-/// A message as one line that a terminal shows and does not obey, with no secret in it.
+/// A message as one line, with secrets hidden and a terminal's control characters escaped.
 pub fn safe_line(text: &str) -> String {
     let secrets = SECRETS.lock().unwrap_or_else(PoisonError::into_inner);
     let mut present: Vec<&String> = secrets.iter().filter(|secret| text.contains(*secret)).collect();

@@ -1,4 +1,7 @@
-//! Logs, metrics, progress, and the state of each table.
+//! Logs, metrics, the progress line, and the state of each table.
+//!
+//! It touches standard error and the state directory, and reads the process's memory use from /proc. Log lines and
+//! table reports have known secrets and control characters taken out. A failure to write either never stops a table.
 
 mod log;
 pub mod metrics;

@@ -1,4 +1,4 @@
-//! The state of each table in this process, logged when it changes and left in the state directory for `frazil status`.
+//! The state of each table in this process: logged when it changes, and saved for `frazil status`.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -68,7 +68,7 @@ fn fields_of(cause: &Error) -> (Option<&str>, Option<i32>) {
     cause.partition.as_deref().map(|(topic, partition)| (topic.as_str(), *partition)).unzip()
 }
 
-/// Clones share their rows.
+/// Clones share the same states.
 #[derive(Clone)]
 pub struct TableStates {
     state_dir: Option<PathBuf>,
@@ -140,7 +140,7 @@ impl TableStates {
         self.tables().iter().filter(|(_, entry)| entry.has_failed).map(|(table, _)| table.clone()).collect()
     }
 
-    /// Takes back the report of a table that a command has mended.
+    /// Deletes a table's saved report, as after a command has repaired the table.
     pub fn forget(&self, table: &TableName) {
         if let Some(path) = self.path(table) {
             let _ = std::fs::remove_file(path);
@@ -207,7 +207,8 @@ impl TableStates {
                 Ok(file.persist(&path)?)
             });
             if replaced.is_err() {
-                // A full disk still has the block of the old report, which must not go on saying that all is well.
+                // On a full disk the old report is overwritten in place, so that it does not go on saying that all is
+                // well.
                 let rewritten = std::fs::OpenOptions::new()
                     .write(true)
                     .open(&path)

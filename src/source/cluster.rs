@@ -1,4 +1,4 @@
-//! Questions to the Kafka cluster, through a client that fetches no records. Its calls block.
+//! Metadata and offset requests to Kafka, through the group's consumer, which fetches no records. Its calls block.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

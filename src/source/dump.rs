@@ -23,7 +23,7 @@ use crate::change::{Offset, Offsets, PackedRecords, Records, TopicPartition};
 use crate::config::{Config, Start, nearest};
 use crate::error::{Error, Result};
 
-/// Room for the largest message, with its escapes.
+/// Enough for the largest message, with its escapes.
 const MAX_LINE_BYTES: u64 = 160 << 20;
 
 /// One record's line in the file.
@@ -292,7 +292,7 @@ struct Replayer {
     requests: mpsc::Receiver<Command>,
     numbers: BTreeMap<TopicPartition, u32>,
     readings: BTreeMap<u32, Reading>,
-    /// Someone asked for records that the current pass may have gone by.
+    /// A table asked for records that the current pass may already have passed.
     rewind: bool,
 }
 

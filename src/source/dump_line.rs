@@ -161,7 +161,8 @@ pub fn push_record(
                 .decode(encoded.0)
                 .map(|bytes| Some(bytes.into()))
                 .map_err(|_| "key_base64 or payload_base64 is not valid base64".into()),
-            // Scripts write Avro's bytes above 127 as escapes, which kcat never does, and which JSON reads as characters.
+            // Scripts write Avro's bytes above 127 as escapes, which kcat never does, and which JSON reads as
+            // characters.
             (None, Some(Raw(text))) if text.starts_with(&[0]) && line.is_ascii() && !text.is_ascii() => Err(
                 "it has binary data in escapes from \\u0080 on, which can stand for bytes or for characters; write \
                      it as key_base64 or payload_base64"

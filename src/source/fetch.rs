@@ -1,4 +1,5 @@
-//! The thread that fetches records. It is no member of the group: it reads what it is told, from where it is told.
+//! The thread that fetches records. It joins no group: it assigns itself the partitions and offsets that tables ask
+//! for.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use crate::change::{Offset, Records, TopicPartition};
 use crate::config::Shares;
 use crate::error::{Error, ErrorKind, Result};
 
-/// How long a full table may hold up the others. Pausing throws away what is prefetched, so it is not done at once.
+/// How long a table with a full inbox may hold up the others. Pausing its partitions discards what is prefetched, so it
+/// is not done at once.
 const TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_AFTER: Duration = Duration::from_secs(2);
 /// What librdkafka keeps beside a message's own bytes.
@@ -40,7 +42,8 @@ pub enum Command {
 struct Partition {
     reading: Reading,
     assigned: bool,
-    /// Whether a record has come since it was assigned. Until then librdkafka's position may be an earlier assignment's.
+    /// Whether a record has come since it was assigned. Until then librdkafka's position may be an earlier
+    /// assignment's.
     started: bool,
     quiet_since: Instant,
     /// An error came after its last record, and librdkafka may have stopped fetching it.
@@ -187,7 +190,7 @@ impl Fetcher {
         }
     }
 
-    /// Whether to wait for a table that is full. One that stays full has its partitions paused, and the others go on.
+    /// Whether to wait for a full inbox. One that stays full has its partitions paused, and the other tables go on.
     fn hold_back(&mut self) -> bool {
         let is_full = |partition: &&mut Partition| partition.assigned && partition.reading.outbox.is_full();
         if !self.all().any(|partition| is_full(&partition)) {
@@ -328,8 +331,8 @@ fn failure_of_partition(error: &KafkaError) -> Option<Error> {
     (is_about_records || cause.kind == ErrorKind::Denied).then_some(cause)
 }
 
-/// Whether a partition has a record from `from` on; none if Kafka does not say.
-/// The crate's events lack the topic, so only a client with one partition can trust them.
+/// Whether a partition has a record from `from` on; none if Kafka does not say. It uses a client of its own, since the
+/// crate's errors and end-of-partition events do not name the topic.
 fn probe(client: &KafkaClient, at: &TopicPartition, from: Option<Offset>) -> Option<Result<bool>> {
     let consumer = plain_consumer(client, "frazil-probe", Shares::of(0), true).ok()?;
     consumer.assign(&partition_list([(at.clone(), logical(from))])).ok()?;

@@ -1,4 +1,4 @@
-//! The queue from a source's thread to a table, bounded in bytes by the source's own restraint.
+//! The queue from a source's thread to a table. Sending never blocks: the source stops reading while it is full.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +12,7 @@ use crate::error::Error;
 /// A source sends a partition's records in pieces of about this size.
 pub const CHUNK_BYTES: usize = 256 << 10;
 
-/// All records of a partition from `from` up to `to`. A reader that expects another `from` has asked again, and drops it.
+/// All records of a partition from `from` up to `to`. A table that has since asked for another offset drops it.
 pub struct Chunk {
     pub at: TopicPartition,
     pub from: Option<Offset>,
@@ -142,7 +142,7 @@ impl Reading {
 
     pub fn send(&mut self) {
         if self.next == self.sent_to {
-            // A partition that has fallen quiet gives up its room.
+            // An idle partition frees its buffer.
             self.records = PackedRecords::default();
         } else if let Some(to) = self.next {
             let from = self.sent_to.replace(to);

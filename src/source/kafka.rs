@@ -1,4 +1,4 @@
-//! Kafka as a source: a member of the consumer group that learns which partitions are ours, and a fetcher that reads them.
+//! Kafka as a source: a group member that learns which partitions are assigned, and a fetcher that reads them.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -167,7 +167,7 @@ impl GroupMember {
         let list = || self.cluster.topics(|topic| self.config.wants(topic));
         let topics = if lists_topics { list() } else { self.cluster.with_ranges(known).or_else(|_| list()) };
         let before = self.view.borrow().clone();
-        // The question for the ids can time out by itself.
+        // The request for topic ids can time out alone, and the known ids then stay.
         let topics = topics.map(|mut topics| {
             for (name, topic) in topics.iter_mut().filter(|(_, topic)| topic.id.is_none()) {
                 topic.id = before.topics.get(name).and_then(|known| known.id.clone());

@@ -1,4 +1,8 @@
-//! Where records come from: Kafka or a dump file. Also the schema registry, and where bad records go.
+//! Where records come from: Kafka, or a dump file. It also fetches Avro schemas from the schema registry.
+//!
+//! It touches Kafka, the registry, the dump and temporary files, and never a table. A partition is read from the offset
+//! that the caller asks for, in order, and without aborted or open transactions. The consumer group's offsets serve lag
+//! tools and a table's first `start`: exactly-once delivery never depends on them.
 
 mod cluster;
 mod dump;
@@ -36,7 +40,7 @@ use crate::error::{Error, Result};
 /// A sample ends at this size, however many records were asked for.
 const MAX_SAMPLE_BYTES: usize = 8 << 20;
 
-/// Reads a few records beside the pipeline, and joins no group.
+/// Reads a few records outside the pipeline, without joining the consumer group.
 #[async_trait]
 pub trait Sampler: Send + Sync {
     /// Up to `count` records from an offset on.
@@ -45,7 +49,7 @@ pub trait Sampler: Send + Sync {
 
 #[async_trait]
 pub trait Source: Sampler {
-    /// In a run that is meant to end: why the view's ends of these topics are short of what they hold.
+    /// For a run that is meant to end: an error if an open transaction hides records of these topics.
     fn held_back(&self, _topics: &BTreeSet<Arc<str>>) -> Option<Error> {
         None
     }
@@ -53,7 +57,7 @@ pub trait Source: Sampler {
     /// Sends a partition's records to `outbox`, from an offset or from the earliest. It replaces any earlier request.
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox);
     fn stop(&self, at: &TopicPartition);
-    /// Tells lag tools how far the tables are.
+    /// Commits offsets to the consumer group, only so that lag tools show how far the tables are.
     fn acknowledge(&self, offsets: Offsets);
     /// Where a table that has no offsets begins. Partitions that are not listed begin at their earliest.
     async fn resolve_start(&self, topic: &Arc<str>, start: Start) -> Result<Offsets>;

@@ -57,7 +57,8 @@ pub fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Item = (&'
     let has_headers = unsafe { native::rd_kafka_message_headers(message.ptr(), &raw mut list) } == NO_ERROR;
     (0..if has_headers { usize::MAX } else { 0 }).map_while(move |at| {
         let (mut name, mut value, mut size) = (std::ptr::null(), std::ptr::null(), 0);
-        // SAFETY: on success `name` is a C string and `value` is null or has `size` bytes; both live as long as the message.
+        // SAFETY: on success `name` is a C string and `value` is null or has `size` bytes; both live as long as the
+        // message.
         unsafe {
             let found =
                 native::rd_kafka_header_get_all(list, at, &raw mut name, &raw mut value, &raw mut size) == NO_ERROR;

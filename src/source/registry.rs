@@ -36,7 +36,8 @@ impl Registry {
         })
     }
 
-    /// Only the registry's own word counts as "not found": a proxy's 404, or a wrong URL's, would turn every record into a dead letter.
+    /// Only the registry's own error body counts as "not found". A 404 from a proxy or a wrong URL would otherwise turn
+    /// every record into a dead letter.
     async fn document(&self, path: &[&str]) -> Result<Option<Value>> {
         let answer = self.get(path).await?;
         let json = answer.json();

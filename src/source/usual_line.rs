@@ -1,4 +1,4 @@
-//! A quick reader for dump lines exactly as kcat writes them. It gives up on any other, which `dump_line` then reads.
+//! A fast reader for dump lines exactly as kcat writes them. Any other line is left to `dump_line`.
 
 use crate::change::{Offset, PackedRecords};
 
@@ -44,7 +44,7 @@ impl<'a> Head<'a> {
 
 type Span = Option<std::ops::Range<usize>>;
 
-/// Room for one line's strings without their escapes.
+/// A reusable buffer for one line's strings without their escapes.
 #[derive(Default)]
 pub struct Unescaper {
     bytes: Vec<u8>,

@@ -17,7 +17,7 @@ pub struct Topic {
 
 pub type Topics = BTreeMap<Arc<str>, Topic>;
 
-/// What the source knows at one moment.
+/// The topics' offset ranges, and the partitions assigned to this process.
 #[derive(Clone, Debug, Default)]
 pub struct View {
     pub topics: Topics,

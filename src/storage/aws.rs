@@ -103,7 +103,7 @@ impl AwsSigner {
     /// `prefix` is that of the properties that hold this client's own credentials and region.
     pub fn new(properties: &Properties, prefix: &str, service: &str, access: &Access) -> Result<Self> {
         let region = region(properties, &[prefix, "s3"]);
-        // object_store lends its credential chain only through a bucket, which is never contacted.
+        // object_store exposes its credential chain only through a bucket's client. This bucket is never contacted.
         let builder = with_credentials(
             AmazonS3Builder::new().with_bucket_name("unused").with_region(&region),
             properties,

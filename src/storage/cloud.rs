@@ -23,8 +23,7 @@ use super::store::{Listed, Store, Upload};
 use crate::config::{Access, Properties};
 use crate::error::{Error, ErrorKind, Result, with_causes};
 
-/// S3 wants parts of at least 5 MiB.
-/// The least that S3 takes.
+/// The smallest part that S3 accepts in a multipart upload.
 const PART_BYTES: usize = 5 << 20;
 
 /// Credentials that a catalog hands out for one table.
@@ -110,7 +109,7 @@ impl CloudStore {
                 Certificate::from_pem_bundle(&crate::http::read_ca_file(&path)?).map_err(Error::bad_setting)?;
             options = certificates.into_iter().fold(options, ClientOptions::with_root_certificate);
         }
-        // Short, so that a longer outage shows as a stuck table, whose own retries never end.
+        // Short, so that a longer outage is reported as a stuck table, which then retries by itself.
         let retry = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(20), ..RetryConfig::default() };
         Ok(match bucket {
             Bucket::S3(name) => {

@@ -1,4 +1,5 @@
-//! Local files, synced before anything names them.
+//! Files on local disk. A new file is synced before its write returns, so that no commit names a file that a crash
+//! loses.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -35,7 +36,7 @@ async fn on_disk<T: Send + 'static>(
             io::ErrorKind::NotADirectory | io::ErrorKind::InvalidFilename | io::ErrorKind::AlreadyExists => {
                 ErrorKind::Stop
             }
-            // A full disk ends when someone makes room.
+            // A full disk counts as an outage, since it ends when someone frees space.
             _ => ErrorKind::Outage,
         };
         Error::new(kind, format!("{uri}: {error}"))

@@ -1,4 +1,7 @@
-//! Files by their URI, on local disk or in an object store.
+//! Files by their URI, on local disk or in S3, GCS or Azure.
+//!
+//! It touches local disk, object stores and the cloud providers' credential sources, and knows nothing of tables. A
+//! file is durable once its upload has finished. `AnyStore` checks every local path against the configured `Access`.
 
 mod aws;
 mod cloud;
@@ -32,7 +35,7 @@ impl AnyStore {
         Self { cloud: CloudStore::new(properties, vended, access.clone()), access: access.clone() }
     }
 
-    /// Any of a table's files can name any other, so each path is checked where it is used.
+    /// A table's metadata can name any path, so each one is checked where it is used.
     fn store(&self, uri: &str) -> Result<&dyn Store> {
         let Some(path) = local::path_of(uri) else { return Ok(&self.cloud) };
         self.access.check_path(Path::new(path)).map_err(Error::bad_setting)?;

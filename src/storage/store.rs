@@ -29,7 +29,8 @@ pub trait Store: Send + Sync {
         upload.finish().await
     }
 
-    /// Writes a whole file at once, unless there is one. Returns false if there is, which an earlier try may have written.
+    /// Writes a whole file at once, unless there is one. Returns false if there is, which an earlier try may have
+    /// written.
     async fn write_if_absent(&self, uri: &str, bytes: Bytes) -> Result<bool>;
 
     /// Readers see the old file or the new one, whole.

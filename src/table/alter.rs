@@ -17,11 +17,11 @@ pub enum Altered {
     Done,
     /// Someone else changed the table: reload and decide again.
     Conflict,
-    /// This inferred column holds a whole number that no double does: decide again with that in mind.
+    /// This inferred column has a whole number that a double cannot hold: decide again, with it marked as inexact.
     Inexact(String),
 }
 
-/// For a column that is still inexact when that was already kept in mind.
+/// For a column that still fails to convert after it was marked as inexact.
 pub fn fits_no_type(column: &str) -> Error {
     Error::stop(format!(
         "column {column:?} holds values that fit no one type; give it the type \"string\" in `column_types`"

@@ -1,7 +1,8 @@
 //! Partition fields whose names Avro refuses, such as the `_cdc.ts_day` of a Kafka Connect sink's table.
 //!
-//! Iceberg's Java library escapes those names in a manifest's Avro schema. The `iceberg` crate takes them from the spec as
-//! they are, and would read such values as null and write manifests that cannot be read. So it gets a spec with the escapes.
+//! Iceberg's Java library escapes those names in a manifest's Avro schema. The `iceberg` crate takes them from the spec
+//! as they are, and would read such values as null and write manifests that cannot be read. So it gets a spec with the
+//! escapes.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,4 @@
-//! The manifests and files of a table's snapshots.
+//! Reads the manifest list and the manifests of a table's snapshots.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -59,7 +59,7 @@ pub async fn read_positions(table: &Table, entry: &Entry, mut found: impl FnMut(
     Ok(())
 }
 
-/// The keys to delete in the partition of `scope`, or everywhere under a spec without fields.
+/// An equality delete file for `partition`, or for the whole table under an unpartitioned spec.
 pub async fn write_keys(
     table: &Table,
     key: &[Column],

@@ -13,7 +13,8 @@ fn path_of(field: &Field) -> ColumnPath {
     ColumnPath::new(vec![field.name().clone()])
 }
 
-/// Small pages keep the look-up of one row cheap. A dictionary pays on text with few values, and is given up early on other text.
+/// Small pages keep the look-up of one row cheap. A dictionary pays on text with few values, and is given up early on
+/// other text.
 pub fn usual_properties(fields: &[Field]) -> WriterPropertiesBuilder {
     let builder = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
@@ -41,9 +42,10 @@ fn compression(table: &Table) -> Compression {
     }
 }
 
-/// Not every engine reads delta encodings, so only a changelog has them: they leave the codec a fraction of its work.
+/// Delta encodings save most of the compression time, but not every engine reads them, so only a changelog has them.
 fn for_changelog(mut builder: WriterPropertiesBuilder, table: &Table, field: &Field) -> WriterPropertiesBuilder {
-    // The size of text and bytes is stored with their statistics, and cuts are sized by it.
+    // Text and binary columns keep their statistics, which hold the unencoded size that a read's memory is estimated
+    // from.
     let has_bounds = table.property::<String>(&format!("write.metadata.metrics.column.{}", field.name())).is_some();
     if field.data_type().is_primitive() && !has_bounds {
         builder = builder.set_column_statistics_enabled(path_of(field), EnabledStatistics::None);

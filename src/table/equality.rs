@@ -11,7 +11,7 @@ use crate::change::schema::column_of;
 use crate::change::{Column, Key, hash_keys};
 use crate::error::{Error, Result};
 
-/// In a hash table that is half full.
+/// The memory of one key in a hash table that is half full.
 const BYTES_PER_KEY: u64 = 50;
 
 /// For each set of columns and each partition (none: all), the newest sequence number that deletes a key.

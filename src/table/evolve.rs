@@ -22,7 +22,7 @@ impl Evolution {
         for (old, new) in renamed {
             let Some(at) = columns.iter().position(|column| column.name == *old) else { continue };
             let sources = evolution.sources.entry(new.clone()).or_default();
-            // The rename has flowed already, as a drop and an add: the two columns become one again.
+            // The rename has already arrived as a dropped and an added column, so the two are merged.
             if let Some(added) = columns.iter().position(|column| column.name == *new) {
                 let kind = columns[added].kind.clone();
                 match widen(&columns[at].kind, &kind) {
@@ -43,7 +43,8 @@ impl Evolution {
         Self { columns, ..evolution }
     }
 
-    /// Makes room for `incoming`, or changes nothing. `inexact` names the inferred columns whose whole numbers no double holds.
+    /// Widens and adds columns to hold `incoming`, and changes nothing on an error. `inexact` names the inferred
+    /// columns that have whole numbers which a double cannot hold.
     pub fn widen_for(&mut self, incoming: &[Column], inexact: &BTreeSet<String>) -> Result<()> {
         let places: HashMap<&str, usize> =
             self.columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();

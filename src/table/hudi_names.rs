@@ -1,8 +1,8 @@
 //! Names for data files under which Hudi's readers can share them.
 //!
-//! Those readers list a directory, and take each file whose instant the timeline has passed, unless a commit strikes it
-//! out. So a file is named with an instant that no commit can have passed yet, and its name is claimed before it is
-//! written. Whoever publishes that instant finds the claim, and either adds the file or strikes it out.
+//! Those readers list a directory, and read each file whose instant the timeline has passed, unless a replace commit
+//! hides it. So a file is named with an instant that no commit can have passed yet, and a claim file records the name
+//! before the data is written. Whoever publishes that instant finds the claim, and either adds the file or hides it.
 
 use std::fmt;
 
@@ -22,7 +22,7 @@ const CLAIM_TRIES: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Written,
-    /// Of a data file whose own name does not suit Hudi.
+    /// A copy of a data file whose own name does not suit Hudi.
     Copy,
     /// An empty file, which hides the older one with its id.
     Mask,

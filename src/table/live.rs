@@ -14,7 +14,7 @@ use crate::change::Column;
 use crate::config::DeleteFormat;
 use crate::error::Result;
 
-/// Names a data file for as long as its rows only ever die. If deleted rows come back, it takes a new slot.
+/// Identifies a data file while its deleted rows only grow. If a deleted row is live again, the file gets a new slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot(pub u32);
 
@@ -69,7 +69,7 @@ impl LiveRows {
         self.by_scope.get(partition_key).map_or(&[], Vec::as_slice)
     }
 
-    /// Follows a commit of the caller's own, which knows the positions that it deleted.
+    /// Applies the caller's own commit without reading its delete files, since the caller knows the positions.
     pub fn accept(&mut self, contents: &Contents, deleted: &BTreeMap<Slot, RoaringBitmap>) {
         for (slot, positions) in deleted {
             self.files.entry(*slot).and_modify(|file| file.deleted |= positions);

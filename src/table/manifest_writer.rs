@@ -1,4 +1,4 @@
-//! Writes the manifests of a new snapshot: one new one for each kind of file, into which small and changed ones merge.
+//! Writes a new snapshot's manifest list and manifests, merging small and changed manifests into the new ones.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -263,7 +263,7 @@ fn restated(
     partition: Struct,
     first_row_id: Option<i64>,
 ) -> Result<DataFile> {
-    // Bounds are values, which must not outlive their file in the entry that records its removal.
+    // Bounds are column values, so the entry that records a file's removal must not keep them.
     let bounds = |all: &HashMap<i32, Datum>| if drops_bounds { HashMap::new() } else { all.clone() };
     let mut builder = DataFileBuilder::default();
     builder

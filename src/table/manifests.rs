@@ -1,4 +1,4 @@
-//! The files of a snapshot, read through a cache of manifests.
+//! The live files of a snapshot, as its manifests list them, and the cache that holds them.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -37,7 +37,7 @@ pub struct Entry {
     pub first_row_id: Option<i64>,
 }
 
-/// Vectors share a path, so it takes the offset too to name one.
+/// Deletion vectors share a Puffin file, so it takes the path and the offset to identify one.
 pub type FileId<'a> = (&'a str, Option<i64>);
 
 impl Entry {

@@ -1,4 +1,8 @@
-//! Iceberg tables: catalogs, storage, files, manifests, and the one path by which anything is committed.
+//! Iceberg tables: reading and writing their files and manifests, evolving their schemas, and committing to them.
+//!
+//! It touches the catalog and the table's storage, and never Kafka. Every change to an existing table goes through the
+//! driver in `commit`. Frazil's offsets are stored in the snapshot that holds their rows, so the two move atomically. A
+//! `Table` shows the metadata as last loaded: other writers' commits appear only after a refresh or a commit.
 
 mod alter;
 mod avro_names;
@@ -54,14 +58,14 @@ use crate::storage::{self, Store};
 #[derive(Clone)]
 pub struct Table {
     pub name: TableName,
-    /// The settings that this process was given for it,
+    /// The settings that this process was given for the table.
     given: Arc<TableSettings>,
-    /// and those with the table's stored rules where none were given.
+    /// `given`, completed with the rules that the table stores.
     settings: Arc<TableSettings>,
     loaded: Loaded,
     catalog: Arc<dyn Catalog>,
     manifests: Arc<ManifestCache>,
-    /// It has forgotten its older snapshots, so nothing can be committed on it before a refresh.
+    /// Older snapshots were dropped from `loaded` to save memory, so a commit needs a refresh first.
     is_history_released: bool,
 }
 

@@ -1,8 +1,9 @@
 //! Whether this catalog is the one that a table's files belong to.
 //!
-//! A copy of a catalog, or a restored backup, points at the same files as the original, and each would delete files that
-//! the other needs. Nothing in a table's metadata tells them apart, since the metadata is copied too. So an owner file in
-//! the table's storage, which both share, names the owning catalog and the newest metadata file that it has pointed to.
+//! A copy of a catalog, or a restored backup, points at the same files as the original, and each would delete files
+//! that the other needs. Nothing in a table's metadata tells them apart, since the metadata is copied too. So an owner
+//! file in the table's storage, which both share, names the owning catalog and the newest metadata file that it has
+//! pointed to.
 
 use std::path::Path;
 
@@ -75,7 +76,8 @@ impl Table {
         }
     }
 
-    /// Fails if the files belong to another catalog, or to a later state of this one. Returns the recorded metadata file.
+    /// Fails if the files belong to another catalog, or to a later state of this one. Returns the recorded metadata
+    /// file.
     pub async fn check_owner(&mut self) -> Result<Option<String>> {
         let recorded = match self.store().read(&self.owner_uri()).await {
             Ok(json) => Some(serde_json::from_slice::<Owner>(&json).map_err(|error| {
@@ -98,7 +100,7 @@ impl Table {
                 self.catalog.identity()
             )));
         }
-        // Nessie's branches are forks by design, and it forbids deleting files.
+        // Nessie's branches diverge by design, and it sets `gc.enabled` to false, so no files are deleted there.
         let Some(committed) = committed.filter(|_| self.property("gc.enabled") != Some(false)) else { return Ok(None) };
         if is_foreign(&committed, &self.metadata_history()) {
             // Another worker may just have committed it.

@@ -1,4 +1,4 @@
-//! Partition specs from settings, and rows into partitions and into the table's sort order.
+//! Builds partition specs from settings, splits rows by partition, and computes their sort keys.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,4 @@
-//! What a table is to Frazil, as its properties record it.
+//! The table properties in which Frazil records a table's mode, topics, key, delete format and rules.
 
 use std::collections::{BTreeSet, HashMap};
 

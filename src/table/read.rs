@@ -40,7 +40,7 @@ pub enum Selection<'a> {
 }
 
 enum ColumnSource {
-    /// The place among the columns that are read.
+    /// The index among the columns that are read from the file.
     File(usize),
     /// A column that the file lacks: one value, or null, for every row.
     Constant(ArrayRef),
@@ -64,7 +64,8 @@ fn decoded_bytes(group: &RowGroupMetaData, mask: &ProjectionMask) -> usize {
     chunks.map(|(_, chunk)| size(chunk).unsigned_abs() as usize).sum()
 }
 
-/// Reads each row group whole, a few columns at a time. For a wide file that takes less memory than all its open columns.
+/// Reads each row group whole, a few columns at a time. For a wide file that takes less memory than all its open
+/// columns.
 fn read_by_columns(
     source: Source,
     metadata: ArrowReaderMetadata,

@@ -1,4 +1,4 @@
-//! Between uses a table can forget its older snapshots: those of hundreds of tables would not fit in memory.
+//! Drops older snapshots from an idle table's metadata in memory, since those of hundreds of tables would not fit.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,11 +9,12 @@ use super::Table;
 use super::state::{SUMMARY_KEY, ancestry};
 use crate::error::Result;
 
-/// A parsed snapshot with its summary, about.
+/// About how much memory a parsed snapshot takes, with its summary.
 const SNAPSHOT_BYTES: usize = 2500;
 
 impl Table {
-    /// Keeps just the snapshots that tell its state, if all of them take more than `allowed_bytes`.
+    /// Keeps only the snapshots back to the newest one with Frazil's state, if all of them take more than
+    /// `allowed_bytes`.
     pub fn release_history(&mut self, allowed_bytes: usize) {
         if self.is_history_released || self.metadata().snapshots().len() * SNAPSHOT_BYTES <= allowed_bytes {
             return;
@@ -23,7 +24,7 @@ impl Table {
         }
     }
 
-    /// Makes a resting table whole again.
+    /// Loads the full metadata again after `release_history`.
     pub async fn reload_history(&mut self) -> Result<()> {
         if self.is_history_released { self.refresh().await } else { Ok(()) }
     }
@@ -40,7 +41,7 @@ impl Table {
             metadata.snapshots().map(|own| own.snapshot_id()).filter(|id| !kept.contains(id)).collect();
         let short_log = [("write.metadata.previous-versions-max".to_owned(), "1".to_owned())].into();
         let builder = metadata.clone().into_builder(None).remove_snapshots(&others).set_properties(short_log).ok()?;
-        // Through JSON, since its maps and lists keep the room of all that was removed.
+        // Through JSON, since its maps and lists keep the capacity of all that was removed.
         serde_json::from_slice(&serde_json::to_vec(&builder.build().ok()?.metadata).ok()?).ok()
     }
 }

@@ -79,7 +79,7 @@ pub async fn copy_into(
         while let Some(arrays) = copier.next().await? {
             run_bytes += arrays.iter().map(|array| array.get_buffer_memory_size()).sum::<usize>();
             run.push(convert(arrays)?);
-            // A run is what a sort order or a new partition spec can regroup.
+            // Rows are gathered first, since sorting and repartitioning work only within one call of `write`.
             if !regroups || run_bytes >= table.settings().row_group_bytes {
                 writer.write(&join(&std::mem::take(&mut run))?, &[]).await?;
                 run_bytes = 0;

@@ -15,7 +15,7 @@ const VERSION: u32 = 2;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct State {
-    /// The next offset to apply: a main table's cut, or a changelog's end.
+    /// The next offset of each partition: how far a main table is materialized, or where a changelog ends.
     pub offsets: Offsets,
     /// The identity of each topic, where Kafka gives one, so that a recreated topic is noticed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -23,22 +23,22 @@ pub struct State {
     /// Counts the times that the offsets took on a new meaning, by a rebuild or a skipped gap.
     #[serde(skip_serializing_if = "is_first_epoch")]
     pub epoch: u32,
-    /// A changelog: the first offset that it holds, for partitions that it does not hold from the start,
+    /// For a changelog: the first offset that it holds, for partitions that it does not hold from the start.
     #[serde(skip_serializing_if = "Offsets::is_empty")]
     pub start: Offsets,
-    /// and the latest source time among the events before those.
+    /// For a changelog: the latest source time among the events before `start`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trimmed_ms: Option<i64>,
-    /// A main table: a changelog's UUID, and the sequence number up to which all its files are applied,
+    /// For a main table: a changelog's UUID, and the sequence number up to which all its files are applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<(uuid::Uuid, i64)>,
-    /// the latest source time that it has applied,
+    /// For a main table: the latest source time that it has applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_ms: Option<i64>,
-    /// and what the fold of each topic remembers. That is here while it is small,
+    /// For a main table: what the fold of each topic remembers, while that is small enough for a summary.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fold: BTreeMap<Arc<str>, FoldMemory>,
-    /// and otherwise in this row of the table's state table.
+    /// For a main table: the id under which its state table holds a larger `fold`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fold_id: Option<String>,
 }
@@ -81,8 +81,8 @@ impl State {
         Ok((if head.version == 1 { Self::from_format_1(state) } else { state }, head.sequence))
     }
 
-    /// The one converter. Format 1 has the same fields, with the fold's memory always among them and no `latest-ms`.
-    /// Nothing is rewritten: the next commit stores format 2, so a kill leaves a table in one format or the other.
+    /// Format 1 has the same fields, with `fold` always inline and no `latest-ms`. Nothing is rewritten: the next
+    /// commit stores format 2, so a kill leaves a table in one format or the other.
     fn from_format_1(mut state: Self) -> Self {
         state.note_latest_time();
         state
@@ -94,7 +94,8 @@ impl State {
         self.latest_ms = marks.map(|mark| mark.newest.ts_ms).max();
     }
 
-    /// The sequence number up to which this changelog's files are applied; 0 for another changelog than the recorded one.
+    /// The sequence number up to which this changelog's files are applied; 0 for another changelog than the recorded
+    /// one.
     pub fn applied_sequence(&self, changelog: &TableMetadata) -> i64 {
         self.applied.filter(|(uuid, _)| *uuid == changelog.uuid()).map_or(0, |(_, sequence)| sequence)
     }

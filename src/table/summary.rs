@@ -32,7 +32,7 @@ impl Counts {
             };
             *files += 1;
             *rows += file.record_count();
-            // A vector is a part of its file.
+            // A deletion vector counts with its own size, not that of its Puffin file.
             counts.bytes += file.content_size_in_bytes().map_or(file.file_size_in_bytes(), i64::unsigned_abs);
         }
         counts

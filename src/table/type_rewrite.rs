@@ -1,7 +1,7 @@
 //! Writes a table's files again under a schema that Iceberg cannot reach through metadata alone.
 //!
-//! The files that are done are kept through lost races, so each try has only the newest files to write. A table that is
-//! appended to without a pause is therefore rewritten all the same.
+//! Rewritten files are kept across commit conflicts, so each try writes only what has changed since. A rewrite can
+//! therefore finish while the table is appended to.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};

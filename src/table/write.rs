@@ -87,7 +87,8 @@ impl FileWriter {
         Ok(())
     }
 
-    /// The estimate for rows in memory can be far above their compressed size, so they are written out before it counts.
+    /// The estimate for rows in memory can be far above their compressed size, so they are written out before it
+    /// counts.
     fn is_full(&mut self, target_bytes: u64) -> Result<bool> {
         let writer = self.writer.get_mut();
         if ((writer.bytes_written() + writer.open_bytes()) as u64) < target_bytes {

@@ -1,4 +1,4 @@
-//! AWS Glue's own API, with the table's version as the guard of a commit.
+//! AWS Glue's own API. A commit is conditional on the table's `VersionId`.
 
 mod mirror;
 

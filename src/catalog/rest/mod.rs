@@ -144,7 +144,7 @@ impl Catalog for RestCatalog {
         table.properties.insert("format-version".into(), (table.version as u8).to_string());
         let spec = table.spec.bind(table.schema.clone())?;
         let mut body = json!({"name": name.table, "schema": table.schema, "partition-spec": spec, "properties": table.properties, "stage-create": false});
-        // Glue's endpoint, for one, wants the client to choose.
+        // Some catalogs, such as Glue's REST endpoint, need the client to choose the location.
         if let Some(root) = self.client.properties.get("location-root") {
             body["location"] = super::metadata_file::table_location(root.trim_end_matches('/'), name).into();
         }

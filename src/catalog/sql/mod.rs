@@ -156,7 +156,7 @@ impl SqlCatalog {
             if access == Access::Existing {
                 return Ok(catalog);
             }
-            // The table that is probed for comes last, so that a rival never sees half a layout.
+            // `iceberg_tables` is created last, so that another process which finds it also finds the rest.
             for statement in LAYOUT.iter().rev() {
                 pool.execute(*statement).await.map_err(failure)?;
             }

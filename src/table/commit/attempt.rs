@@ -1,4 +1,4 @@
-//! One request to the catalog, and what the table shows of it.
+//! One commit request, and how to look for it in the reloaded table.
 
 use super::decide::{Evidence, Fate, SnapshotLink, fate_of_metadata_file, fate_of_snapshot};
 use crate::table::Table;
@@ -24,7 +24,7 @@ pub struct Attempt {
     pub asserted_head: Option<i64>,
     pub manifests: Vec<String>,
     pub metadata_file: Option<String>,
-    /// What it is if it lands.
+    /// What the driver returns if this attempt lands.
     pub landed: Landed,
 }
 
@@ -32,7 +32,7 @@ impl Attempt {
     pub fn fate(&self, table: &Table) -> Fate {
         let by_file = self.metadata_file.as_ref().map(|file| fate_of_metadata_file(file, &table.metadata_history()));
         let Some(snapshot) = self.snapshot else {
-            // Its writer sees in the table whether the change is still needed.
+            // A metadata change leaves no snapshot to look for. Its writer checks whether it is still needed.
             return by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or(Fate::Pending);
         };
         let metadata = table.metadata();
@@ -48,7 +48,7 @@ impl Attempt {
             is_unmoved: links.first().map(|head| head.id) == self.asserted_head,
             ancestry: &links,
         };
-        // A catalog that stores a pointer swaps whole metadata files, so their line decides too.
+        // Where the catalog stores only a pointer, the metadata log shows which file won, so it is asked first.
         by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
     }
 }

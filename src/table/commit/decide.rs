@@ -1,7 +1,7 @@
-//! What became of a commit that the catalog did not confirm. Pure: it goes by the freshly loaded table alone.
+//! Decides what became of a commit that the catalog did not confirm, from the reloaded table alone.
 //!
-//! No answer proves that a commit did not land. A conflict can be the echo of a retry that succeeded, and a commit can
-//! land after the table was loaded.
+//! No answer from the catalog proves that a commit did not land. A proxy that repeats a successful request gets a
+//! conflict, and a delayed request can land after the table was reloaded.
 
 use crate::catalog::metadata_file::version_of;
 
@@ -12,7 +12,7 @@ pub struct SnapshotLink {
     pub sequence: i64,
 }
 
-/// What the table shows.
+/// What the reloaded table shows about one attempt.
 pub struct Evidence<'a> {
     /// Whether it has the attempt's snapshot, on any branch or none.
     pub has_snapshot: bool,
@@ -35,7 +35,8 @@ pub enum Fate {
 }
 
 pub fn fate_of_snapshot(attempt: SnapshotLink, evidence: &Evidence<'_>) -> Fate {
-    // Some engines clear the parent of a snapshot whose parent has expired, so it alone does not mark a first one.
+    // Some engines clear a parent id once that snapshot has expired, so a missing parent alone does not mark a table's
+    // first snapshot.
     let is_rival = |other: &SnapshotLink| {
         other.parent == attempt.parent && (other.parent.is_some() || other.sequence == attempt.sequence)
     };

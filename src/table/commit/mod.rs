@@ -1,9 +1,9 @@
-//! The commit driver. Every writer stages its change, and only this module publishes one.
+//! The commit driver. Every writer stages its change, and only this module commits one.
 //!
-//! It alone reads a catalog's answer, finds out whether a commit landed, retries, and discards staged files. Its
-//! invariants: a staged file is deleted only when the table proves that no commit which names it can land, and a change
-//! is staged again only when the table proves that its last attempt has not landed. It never rebases a change: the
-//! writer stages it anew on the newer parent, or gives it up.
+//! It touches the catalog and the table's storage. It reads the catalog's answer, finds out whether a commit landed,
+//! retries after a conflict, and deletes staged files. A staged file is deleted only when the table proves that no
+//! commit which names it can land. A change is staged again only when the table shows that no earlier attempt has
+//! landed. The driver never rebases a change: the writer stages it anew on the newer parent, or gives it up.
 
 mod attempt;
 mod decide;
@@ -47,8 +47,8 @@ impl Change {
 
 #[async_trait]
 pub trait Writer: Send {
-    /// The change on top of `table`. It is asked again after each lost race, with the table reloaded.
-    /// None means that nothing is left to do, or that the work no longer fits the table.
+    /// The change on top of `table`. It is called again after each conflict, with the table reloaded. None means that
+    /// nothing is left to do, or that the work no longer fits the table.
     async fn stage(&mut self, table: &Table) -> Result<Option<Change>>;
 
     /// The files that it has written. The driver deletes those that no commit can name.
@@ -62,7 +62,8 @@ pub struct StagedChange<'a> {
     pub writer: &'a mut dyn Writer,
 }
 
-/// Publishes the changes one after another. Each gives none where its writer had nothing to commit, or gave up.
+/// Commits the changes one after another, not atomically. A result is none where its writer had nothing to commit, or
+/// gave up.
 pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed>>> {
     let mut outcomes = Vec::new();
     for StagedChange { table, writer } in changes {
@@ -76,9 +77,9 @@ pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed
 
 struct Driver<'a> {
     table: &'a mut Table,
-    /// The attempts that are not known to have lost.
+    /// The attempts that may have landed, or still may.
     unresolved: Vec<Attempt>,
-    /// The files of those that have.
+    /// The manifests and metadata files of attempts that can never land.
     unneeded: BTreeSet<String>,
 }
 
@@ -95,7 +96,7 @@ impl Driver<'_> {
             }
             let failure = match outcome {
                 Ok(Outcome::Committed(landed)) => {
-                    // Earlier attempts had the same parent.
+                    // Earlier attempts asserted the same head, so they can no longer land.
                     self.resolve_attempts();
                     return Ok(Some(landed));
                 }
@@ -127,7 +128,7 @@ impl Driver<'_> {
         }
     }
 
-    /// Makes one attempt. Unless the catalog confirms it, it is left among the unsettled ones.
+    /// Makes one attempt. Unless the catalog confirms it, it is added to `unresolved`.
     async fn send(&mut self, change: Change) -> Result<Outcome<Landed>> {
         let (mut attempt, mut requirements, updates) = match change {
             Change::Snapshot(edit) => self.table.write_snapshot(*edit).await?,

@@ -63,7 +63,7 @@ impl Table {
         let files = writer.write(&self.contents().await?, &edit).await?;
 
         let mut summary = summarize(&edit, &files.contents);
-        // Maintaining someone else's table must not give it offsets, which would outrank `start` when it is adopted.
+        // Maintaining another writer's table must not give it offsets, which would override `start` when it is adopted.
         let has_state =
             edit.state != State::default() || self.metadata().properties().contains_key(&copy_key(self.branch()));
         if has_state {

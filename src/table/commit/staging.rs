@@ -40,7 +40,8 @@ impl Table {
         Ok(publish(vec![StagedChange { table: self, writer }]).await?.pop().flatten())
     }
 
-    /// Commits the snapshot that `stage` makes of the head's files and of `files`, which are written already.
+    /// Commits the edit that `stage` builds from the head's contents. `files` must be newly written: the driver deletes
+    /// those that no commit can name.
     pub async fn commit_snapshot(
         &mut self,
         files: &[NewFile],
@@ -49,7 +50,8 @@ impl Table {
         self.commit(&mut WithFiles(files, stage)).await
     }
 
-    /// Commits a snapshot that fits only the head and the schema that the table has now.
+    /// Commits `edit` only if the table's head and schema are still as loaded. Otherwise it gives none, and its added
+    /// files are discarded.
     pub async fn commit_on_head(&mut self, edit: Edit) -> Result<Option<Landed>> {
         let base = self.version();
         self.commit_snapshot(&edit.added, |table, _| Ok((table.version() == base).then(|| edit.clone()))).await
@@ -86,7 +88,7 @@ impl Table {
         (head, metadata.last_sequence_number(), metadata.current_schema_id(), metadata.format_version())
     }
 
-    /// Deletes files that no snapshot names. One that the store refuses does not keep the others.
+    /// For files that no snapshot names. It tries them all, even if one delete fails.
     pub async fn delete_files(&self, paths: Vec<String>) -> Result<()> {
         use futures::StreamExt;
         let paths: std::collections::BTreeSet<String> = paths.into_iter().collect();
