@@ -153,7 +153,7 @@ async fn try_storage(config: &Config, catalog: &Arc<dyn Catalog>, names: &[Table
     let name = names.first().cloned().unwrap_or_else(|| TableName::new("default", "check"));
     if place.is_none() {
         place = match catalog.planned_location(&name).await {
-            // No run would create the made-up table, so nobody needs the right to.
+            // No run would create the made-up table, so the permission to create it is not needed.
             Err(error) if names.is_empty() && error.kind == ErrorKind::Denied => None,
             planned => planned?,
         };

@@ -55,7 +55,8 @@ struct Tally {
     expected: u32,
     is_mentioned: bool,
     differs: bool,
-    /// The reference's row: one hash for its firm columns, and one for each loose one that has a value.
+    /// The reference's row: one hash of the columns that it knows for sure, and a hash of each other value that is not
+    /// null.
     row: Option<(Key, Vec<Option<u64>>)>,
 }
 

@@ -1,3 +1,11 @@
+//! The work of the one-off commands: `check`, `verify`, `rebuild`, `purge`, `maintain`, `publish` and `claim`.
+//!
+//! It uses the catalog and the storage, reads Kafka and the schema registry without joining a consumer group, and keeps
+//! temporary copies of tables in the state directory. Results go to the caller, which prints them.
+//!
+//! `check` and `verify` change no table. `rebuild` replaces a table's rows in one commit, so readers see the old rows
+//! until then. Each step of `purge` can be repeated after a kill.
+
 mod check;
 mod claim;
 mod compare;

@@ -68,7 +68,7 @@ pub async fn purge_table(config: &Config, name: &str, dry_run: bool) -> Result<(
     let is_unknown = |name: &&String| findings.unknown.contains(*name);
     let own_columns = main.columns()?;
     let near = |name: &str| nearest(name, own_columns.iter().map(|column| column.name.as_str()));
-    // A default name may be another table's column.
+    // A name that `defaults` excludes may be another table's column.
     let of_defaults = main.settings().exclude.of_defaults.iter().filter(|name| near(name).is_some());
     if let Some(unknown) = main.settings().exclude.of_table.iter().chain(of_defaults).find(is_unknown) {
         let hint = near(unknown).map(|near| format!("; did you mean {near:?}?")).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! A private copy of a table on local disk, folded afresh from its topics or its changelog: for `verify` and `rebuild`.
+//! A private copy of a table on local disk, folded again from its topics or changelog, for `verify` and `rebuild`.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -67,7 +67,8 @@ impl Refold {
             (self.config.settings_of(&main.name), main.columns()?.iter().map(without_ids).collect::<Vec<_>>());
         let mut table =
             new_table(&settings, &Profile { deletes: DeleteFormat::Vector, ..profile.clone() }, &columns, origin)?;
-        // A default name may be a column of other topics, which are not read here. Only one that looks misspelt is sought.
+        // A name that `defaults` excludes may be a column of other topics, which are not read here. So it is checked
+        // only if it looks misspelt.
         let looks_misspelt = |name: &str| nearest(name, columns.iter().map(|column| column.name.as_str())).is_some();
         let mut checked = profile::checked_exclusions(main.metadata());
         checked.extend(settings.exclude.of_defaults.iter().filter(|name| !looks_misspelt(name)).cloned());

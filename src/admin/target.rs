@@ -7,7 +7,8 @@ use crate::query::find_own_table;
 use crate::table::Table;
 use crate::table::profile::{self, Profile};
 
-/// Whether the rules that a table was written under are known. One from before they were stored has only the user's word.
+/// Whether the rules that a table was written under are known. For a table that does not store them yet, they must come
+/// from the user's settings.
 pub fn knows_rules(config: &Config, table: &Table) -> Result<bool> {
     let is_given = config.is_from_file || !table.settings().rules.is_empty();
     Ok(is_given || profile::rules(table.metadata())?.is_some() || Profile::of(table.metadata())?.is_none())

@@ -102,7 +102,7 @@ struct Verifier<'a> {
 }
 
 impl Verifier<'_> {
-    /// `fold` is the table folded afresh, the changelog of that fold, and whether it had the whole history.
+    /// `fold` is the table folded again, the changelog of that fold, and whether it had the whole history.
     async fn compare(&mut self, claim: &str, fold: Option<(&Table, Option<&Table>, bool)>) -> Result<()> {
         let (settings, columns, cut) = (self.main.settings(), self.main.columns()?, self.main.state()?.offsets);
         let reference = match fold {

@@ -1,4 +1,4 @@
-//! Who may ask, and who may change things.
+//! Decides which requests may read and which may change things, and sets the security headers.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 /// Orchestrators and scrapers ask these without credentials, so they show no error's text.
 const OPEN_PATHS: [&str; 5] = ["/healthz", "/readyz", "/health", "/health/", "/metrics"];
 
-/// Whether the request may be told causes.
+/// Whether the response may include error messages.
 #[derive(Clone, Copy)]
 pub struct MayRead(pub bool);
 
@@ -49,7 +49,7 @@ fn authorize(policy: &AccessPolicy, method: &Method, path: &str, headers: &Heade
     let AccessPolicy { ref settings, ref token, on_loopback } = *policy;
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
     let forbidden = |why: &str| Err(Failure::new(StatusCode::FORBIDDEN, why));
-    // A site whose name is made to resolve to this address is, to a browser, not another site.
+    // Against DNS rebinding: a browser treats a site whose name resolves to this address as the same origin.
     let checks_host = on_loopback || !settings.hosts.is_empty();
     if checks_host && text("host").is_some_and(|host| !is_known_host(host, &settings.hosts)) {
         return forbidden("this server is not known under that name; list the name in `api.hosts`");
@@ -57,7 +57,7 @@ fn authorize(policy: &AccessPolicy, method: &Method, path: &str, headers: &Heade
     let reads = *method == Method::GET || *method == Method::HEAD;
     let is_link = text("sec-fetch-mode") == Some("navigate");
     let other_site = matches!(text("sec-fetch-site"), Some("cross-site" | "same-site")) && !(reads && is_link);
-    // The status page changes nothing, so no page has a reason to.
+    // The status page changes nothing, so no web page has a reason to send a change.
     let other_origin =
         text("origin").is_some_and(|origin| !reads || origin.split_once("://").map(|(_, host)| host) != text("host"));
     if other_site || other_origin {

@@ -1,4 +1,10 @@
 //! The HTTP server: Kafka Connect's REST API, metrics, health and the status page. docs/api.md lists the routes.
+//!
+//! It listens on one socket, and keeps its token in the state directory. Its own routes answer from what the worker
+//! holds in memory. Connect's routes are in `connect`.
+//!
+//! Every request passes `guard`. A change always needs the token. So does a read, except of the probes and metrics, or
+//! on a loopback address where `api.token` is not set.
 
 mod gauges;
 mod guard;

@@ -59,7 +59,7 @@ impl Token {
         Ok(Self { value, file: Some(std::path::absolute(&path).unwrap_or(path)) })
     }
 
-    /// One that nobody is told, which keeps the API closed.
+    /// A random token that nobody is told, so every request that needs one is refused.
     pub fn unknown() -> Self {
         Self { value: random_text(), file: None }
     }

@@ -19,7 +19,7 @@ impl CacheBudget {
         Self { kibibytes: Arc::new(Semaphore::new(bytes >> 10)), size: bytes >> 10 }
     }
 
-    /// None for more than there could ever be room for.
+    /// Waits for the memory. None if `bytes` exceeds the whole budget.
     pub async fn reserve(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let wanted = Some(bytes.div_ceil(1 << 10)).filter(|wanted| *wanted <= self.size)?;
         self.kibibytes.clone().acquire_many_owned(wanted.try_into().ok()?).await.ok()

@@ -1,4 +1,11 @@
 //! The changelog: an append-only Iceberg table with every change to one main table, over a range of offsets.
+//!
+//! This module names, creates and reads it, through the catalog and the table's storage. The coordinator appends to it,
+//! and maintenance trims it.
+//!
+//! It holds every event from its state's `start` up to its `offsets`, and counts only while the main table's cut lies
+//! in that range and has the same epoch. Otherwise it is emptied and starts again at the cut. The two rows of one
+//! update are always in one file.
 
 mod file_cache;
 pub mod rows;
@@ -54,7 +61,8 @@ fn starting_at(main: &State) -> State {
     }
 }
 
-/// Loads the changelog of `main`. One that is missing, or does not continue from the main table's cut, starts anew there.
+/// Loads the changelog of `main`. One that is missing, or does not continue from the main table's cut, starts anew
+/// there.
 pub async fn open(main: &mut Table) -> Result<Table> {
     let mut changelog = match load(main).await? {
         Some(changelog) => changelog,
@@ -66,7 +74,8 @@ pub async fn open(main: &mut Table) -> Result<Table> {
         if continuing(&changelog) {
             return Ok(changelog);
         }
-        // The two were loaded at different moments; only a cut that stood still meanwhile proves anything.
+        // The two were loaded at different moments, so a mismatch counts only if it is still there after both are
+        // reloaded, and the main table's state has not changed meanwhile.
         changelog.refresh().await?;
         main.refresh().await?;
         if main.state()? != seen || continuing(&changelog) {
@@ -168,7 +177,7 @@ pub fn latest_ms(changelog: &Table, file: &Entry) -> Option<i64> {
     latest(changelog, file, rows::SOURCE_TS).or_else(|| latest(changelog, file, rows::TIMESTAMP))
 }
 
-/// Retention counts from here, so that the old events of a backlog stay as long as any.
+/// When the file's last row was stored. Retention counts from then, so a backlog's old events are kept just as long.
 pub fn stored_ms(changelog: &Table, file: &Entry) -> Option<i64> {
     latest(changelog, file, rows::STORED_AT)
 }

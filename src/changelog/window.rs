@@ -14,7 +14,7 @@ use crate::change::{Column, Event, Offset, TopicPartition, cast, conform};
 use crate::error::{Error, Result};
 use crate::table::{Entry, FileReader, Selection, Table};
 
-/// A row among several batches.
+/// A batch's index, and a row's index in that batch.
 pub type Place = (usize, usize);
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Projection {
         Ok(Some((events, row)))
     }
 
-    /// One batch of a fresh file, as reading the file would give it.
+    /// One batch of a cached file, as reading the file would give it.
     fn of_fresh(&self, file: &CachedFile, arrays: &[ArrayRef], rows: usize) -> Result<Vec<ArrayRef>> {
         let array = |wanted: &Column| match file.columns.iter().position(|own| own.id == wanted.id) {
             Some(at) => cast(&arrays[at], &wanted.kind, Unit::Micros),

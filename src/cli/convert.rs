@@ -1,4 +1,4 @@
-//! `frazil convert`.
+//! `frazil convert`: prints the TOML settings that equal a Kafka Connect connector's.
 
 use super::args::{Common, Job};
 use super::output;

@@ -1,4 +1,4 @@
-//! The benchmark's floor: consumes one topic, decodes it and encodes it once as Parquet, with Frazil's own code for each.
+//! The benchmark's baseline: it only consumes one topic, decodes it and writes it as Parquet, with Frazil's own code.
 
 use std::process::ExitCode;
 use std::sync::Arc;

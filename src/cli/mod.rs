@@ -1,4 +1,9 @@
-//! The command line.
+//! The command line: it parses arguments, loads the settings, calls the other modules and prints their results.
+//!
+//! It reads the settings' files and the environment, handles signals, and writes to standard output and standard error.
+//! Work on tables belongs in the other modules; only the demo and the benchmark's floor do any here.
+//!
+//! The exit status is 0 on success, 2 for a wrong flag or setting, and 1 for any other failure, a panic included.
 
 mod admin;
 mod args;

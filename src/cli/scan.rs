@@ -1,4 +1,4 @@
-//! `frazil scan`.
+//! `frazil scan`: prints a table's rows.
 
 use super::args::Scan;
 use super::output::RowPrinter;

@@ -1,4 +1,4 @@
-//! `frazil serve`.
+//! `frazil serve`: runs the connectors that are posted to the REST API.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The settings that come out of the files, the environment and the flags.
+//! Builds the settings from the files, the environment and the flags.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,7 +18,7 @@ impl Common {
         }
     }
 
-    /// The file, under the environment, under the flags.
+    /// The settings of the file, overridden by the environment, and then by the flags.
     pub fn document(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Document> {
         self.with_flags(file.or(self.config.as_deref()).map(Document::read).transpose()?.unwrap_or_default(), flags)
     }
@@ -59,7 +59,8 @@ impl Common {
     }
 
     pub fn config_with(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Arc<Config>> {
-        // TOML can lie under a connector's file. In any other pair, one would be ignored with all its rules.
+        // A TOML file can supply defaults for a connector's file. In any other pair, one file would be silently
+        // ignored.
         if let (Some(file), Some(other)) = (file, self.config.as_deref())
             && file != other
             && (is_connector_file(other) || !is_connector_file(file))

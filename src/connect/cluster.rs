@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 
-/// Ends only over a setting that is wrong. While Kafka is away, the connectors keep their last orders.
+/// Fails only on a wrong setting. While Kafka is unreachable, the connectors keep their last desired state.
 pub async fn follow(worker: &Arc<Worker>, loader: &Loader, running: &mut JoinSet<Result<()>>) -> Result<()> {
     let mut has_failed = false;
     loop {

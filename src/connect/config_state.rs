@@ -34,7 +34,7 @@ impl Change {
         }
     }
 
-    /// For a connector that has no topic.
+    /// For the connector of `frazil run`, which has no config topic.
     pub fn apply(self, desired: &mut DesiredState) {
         match self {
             Self::Configure(properties) => desired.properties = properties,

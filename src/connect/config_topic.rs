@@ -150,7 +150,7 @@ impl ConfigTopic {
         Err(Error::outage(format!("{} was not read to its end in time", self.place())))
     }
 
-    /// Returns once Kafka has stored the notes, in their order.
+    /// Returns once Kafka has stored the records, in their order.
     pub fn write(&self, notes: &[ConfigRecord]) -> Result<()> {
         let failure = |error: KafkaError| self.producer.context().explain(&self.place(), &error);
         for (key, value) in notes {

@@ -1,4 +1,4 @@
-//! One connector in this worker: what is asked of it, and what is known of it.
+//! One connector in this worker: its desired state and its observed state.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -40,7 +40,7 @@ impl DesiredState {
 #[derive(Default)]
 struct Known {
     desired: DesiredState,
-    /// Ends what is being done for an earlier order.
+    /// Cancels the work for an earlier desired state.
     superseded: CancellationToken,
     phase: Phase,
     states: Option<TableStates>,
@@ -77,7 +77,7 @@ impl Connector {
         }
     }
 
-    /// The current order, and a token that is cancelled when it no longer holds.
+    /// The desired state, and a token that is cancelled when that no longer holds.
     pub fn watch_desired(&self) -> (DesiredState, CancellationToken) {
         let mut known = self.known();
         known.superseded = self.ended.child_token();

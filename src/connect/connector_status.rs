@@ -1,4 +1,4 @@
-//! What a connector's tables, its pipeline and its surroundings add up to at one moment.
+//! A connector's status at one moment, from its tables, its pipeline, Kafka and the catalog.
 
 use std::sync::Arc;
 
@@ -97,7 +97,7 @@ impl ConnectorStatus {
         }
     }
 
-    /// All that is wrong, a line each. Nothing is wrong with a connector that was told to rest.
+    /// All that is wrong, a line each. A connector that was paused or stopped on request has no errors.
     pub fn errors(&self) -> Vec<String> {
         if matches!(self.phase, Phase::Paused | Phase::Stopped) {
             return Vec::new();

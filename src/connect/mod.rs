@@ -1,3 +1,13 @@
+//! Compatibility with Kafka Connect: its configuration files, its REST routes, the life cycle of connectors, and the
+//! takeover of tables from its Iceberg sinks.
+//!
+//! It reads Kafka, the catalog, and the files and environment variables that a configuration names. It writes the
+//! config topic of `frazil serve`, and may create an empty SQL catalog. Tables are written only by the pipeline that it
+//! runs for each connector.
+//!
+//! Each key of a configuration is honoured, reported as having no meaning here, or refused. A posted configuration can
+//! read only the files and variables that the operator allows, and the API shows it without its secrets.
+
 mod answer;
 mod cluster;
 mod config_state;

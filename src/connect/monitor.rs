@@ -1,4 +1,4 @@
-//! Watches a connector's topics and tables with clients of its own, so that it also sees one that rests or has failed.
+//! Watches a connector's topics and tables with clients of its own, so that it also sees a paused or failed one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -135,7 +135,7 @@ impl Clients {
         due.into_iter().map(|(_, name)| name).collect()
     }
 
-    /// Loads as many of them as a round can afford. One of which nothing is known for sure counts as free.
+    /// Loads as many tables as one round allows. One without a trusted digest does not count against the limit.
     async fn ask_catalog(&mut self, config: &Config) -> Result<()> {
         let catalog = match self.catalog.clone() {
             Some(catalog) => catalog,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 const HIDDEN: &str = "[hidden]";
 const MAX_NAME_BYTES: usize = 200;
 
-/// The operator's side of every connector.
+/// The operator's settings and access limits, which apply to every connector.
 #[derive(Clone)]
 pub struct Loader {
     pub worker: Properties,

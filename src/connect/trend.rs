@@ -14,7 +14,7 @@ pub type Point = (i64, Option<u64>, f64);
 #[derive(Default)]
 pub struct Trend {
     points: Arc<[Point]>,
-    /// Ends of Kafka's that the table has not reached, each after the time when it was first seen.
+    /// Kafka's end offsets that the table has not reached, each with the time when it was first seen.
     waiting: BTreeMap<TopicPartition, VecDeque<(i64, Offset)>>,
 }
 
@@ -41,7 +41,7 @@ impl Trend {
             waiting.push_back((now_ms, end));
         }
         self.waiting.retain(|at, waiting| {
-            // What Kafka no longer has does not wait.
+            // Records that Kafka no longer has do not count as waiting.
             let (reached, newest) = (cut.get(at).unwrap_or(0), ends.get(at).unwrap_or(0));
             waiting.retain(|&(_, end)| reached < end && end <= newest);
             !waiting.is_empty()

@@ -157,7 +157,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Stores what `decide` makes of the connector's newest order. Returns whether there was one. It blocks.
+    /// Stores the changes that `decide` makes to the connector's newest desired state. Returns whether the connector
+    /// existed. It blocks.
     pub fn write(&self, name: &str, decide: impl FnOnce(Option<DesiredState>) -> Answer<Vec<Change>>) -> Answer<bool> {
         let Some(mut store) = self.store() else {
             let connector = self.connector(name)?;

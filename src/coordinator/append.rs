@@ -14,7 +14,7 @@ use crate::retry::Retries;
 use crate::table::evolve::Evolution;
 use crate::table::{Altered, Contents, Edit, NewFile, Table, TableWriter, fits_no_type, rewrite};
 
-/// The evolution that admits as many of `batches` as it can, and why it could not admit the next.
+/// The schema evolution that fits as many of `batches` as it can, with the index and error of the first that does not.
 pub fn evolve_for<'a>(
     columns: Vec<Column>,
     settings: &TableSettings,
@@ -33,14 +33,15 @@ fn rows(batch: &ChangeBatch) -> usize {
     batch.arrays.first().map_or(batch.events.len(), |array| array.len())
 }
 
-/// Makes room for the batches in the table's schema, and returns them in its columns.
+/// Evolves the table's schema to hold the batches, and returns them converted to its columns.
 async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch]) -> Result<Vec<Vec<ArrayRef>>> {
     let (mut inexact, mut retries) = (BTreeSet::new(), Retries::for_conflicts());
     loop {
         let (evolution, refusal) =
             evolve_for(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), &inexact);
         if let Some((_, error)) = refusal {
-            // It fitted a moment ago, so another worker has changed the schema: start again, and stop at the right record.
+            // It fitted a moment ago, so another worker has changed the schema: start again, and stop at the right
+            // record.
             return Err(Error::stale(error));
         }
         let convert = |columns: &[Column]| {
@@ -102,7 +103,7 @@ async fn write(table: &Table, batches: &[Vec<ArrayRef>]) -> Result<Vec<NewFile>>
 pub enum Appended {
     /// With the rows, where they went to one file in the order in which they came.
     Stored(Option<CachedFile>),
-    /// The work must be dropped.
+    /// The stored offsets, the epoch or the schema changed meanwhile, so the batches must be dropped and read again.
     Fenced,
 }
 

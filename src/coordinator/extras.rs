@@ -1,4 +1,4 @@
-//! The columns that a table has beside the source's: facts about each event, and the mark of a soft delete.
+//! The columns that a table has beside the source's: each event's metadata, and the flag of a soft delete.
 
 use std::sync::Arc;
 

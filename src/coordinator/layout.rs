@@ -1,4 +1,4 @@
-//! Holds batches to a table's `layout` and `routing`: its key, its route and its fixed columns.
+//! Applies a table's `layout` and `routing` settings to batches: its key, its route and its fixed columns.
 
 use std::sync::Arc;
 

@@ -1,4 +1,12 @@
-//! The commit coordinator: it ties a table's Kafka offsets to Iceberg snapshots.
+//! The coordinator: it ties a table's Kafka offsets to Iceberg snapshots, and decides where reading resumes.
+//!
+//! It creates or adopts the main table, and appends decoded batches to the changelog, or in append mode to the main
+//! table. It uses the catalog and the storage, and asks the source about topics and offsets. It does not consume the
+//! topics.
+//!
+//! Records and their offsets are committed in one snapshot. An append commits only if each partition that it advances
+//! was read from the stored offset. That check is the fence: two workers that read the same partition cannot store a
+//! record twice. If Kafka no longer has the stored offsets, the table stops, unless `accept_gap` is set.
 
 pub mod adoption;
 mod append;
@@ -34,7 +42,7 @@ use crate::table::state::State;
 use crate::table::{Change, Edit, Table};
 
 pub enum Flushed {
-    /// With the changelog's new file, if it can be handed over.
+    /// With the rows of the changelog's new file, if they can be cached for the materializer.
     Stored(Option<CachedFile>),
     /// There is no table yet, and these batches cannot make one.
     Waiting(Vec<ChangeBatch>),
@@ -100,7 +108,7 @@ impl Coordinator {
         })
     }
 
-    /// Readies the table for flushes, or decides where one begins that Frazil has not written.
+    /// Prepares the table for flushes. For one that Frazil has not written, it decides the starting offsets.
     pub async fn open(&mut self, source: &dyn Source, previous_sink: Option<&dyn PreviousSink>) -> Result<()> {
         if self.profile.is_some() {
             return self.align_table(None).await;
@@ -124,7 +132,8 @@ impl Coordinator {
         (self.profile.is_none() && self.settings.start == Some(Start::Connect)).then_some(table)
     }
 
-    /// A table that exists keeps the start that it was first given, unless that is a sink's, which may have run again.
+    /// Stores the starting offsets in a table that exists. The first ones stay, unless they are a previous sink's,
+    /// which may have run again since.
     async fn pin_origin(&mut self) -> Result<()> {
         let (origin, follows_sink) = (self.origin.to_json(None)?, self.settings.start == Some(Start::Connect));
         let is_pinned = |main: &Table| {
@@ -212,7 +221,7 @@ impl Coordinator {
         for name in self.topics.clone() {
             let stored = self.stored()?;
             let seen = source.view().borrow().topics.get(&name).cloned();
-            // The view is a moment old, so only what it suspects is asked again.
+            // The view may be slightly out of date, so a loss that it shows is confirmed with Kafka.
             if seen.is_none_or(|topic| find_loss(&stored, &name, &topic).is_none()) {
                 continue;
             }
@@ -241,7 +250,8 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Catches up with other writers, and with a rollback or a dropped changelog. Returns whether what was decoded still fits.
+    /// Catches up with other writers, and with a rollback or a dropped changelog. Returns whether what was decoded
+    /// still fits.
     pub async fn refresh(&mut self) -> Result<bool> {
         let (Some(main), Some(_)) = (&mut self.main, &self.profile) else {
             let now = Self::inspect(&self.config, &self.catalog, &self.name, &self.topics).await?;

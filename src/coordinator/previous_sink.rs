@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::source::Source;
 use crate::table::{Table, state};
 
-/// The sinks record the control topic's offsets under this, followed by that topic and their group.
+/// Kafka Connect's Iceberg sinks store their control topic's offsets in a summary property with this prefix, followed
+/// by that topic and their group.
 const OFFSETS_PROPERTY: &str = "kafka.connect.offsets.";
 
 /// A table with `start = "connect"` that Frazil has not written yet.

@@ -146,7 +146,7 @@ pub fn wanted_profile(
     }
     let deletes = match (settings.deletes.unwrap_or(profile.deletes), table.is_version_3()) {
         (DeleteFormat::Position, true) if settings.deletes.is_none() => DeleteFormat::Vector,
-        // `readers` asks for whatever they can read, and that leaves one format.
+        // `readers` chose position deletes, which version 3 forbids. Rewriting is the only other format that they read.
         (DeleteFormat::Position, true) if settings.deletes_reason.is_some() => DeleteFormat::Rewrite,
         (DeleteFormat::Position, true) if profile.mode == Mode::Upsert => {
             return Err(Error::bad_setting(
@@ -169,7 +169,8 @@ pub fn wanted_profile(
     })
 }
 
-/// Stores the profile, and applies the settings that change the table's metadata. `adopted` is for a table that has none yet.
+/// Stores the profile, and applies the settings that change the table's metadata. `adopted` is for a table that has
+/// none yet.
 pub async fn align(
     table: &mut Table,
     settings: &TableSettings,

@@ -1,4 +1,6 @@
-//! Expiry and orphan removal. They delete files for good, so on a table that Frazil did not create they run only on request.
+//! Runs snapshot expiry and orphan removal.
+//!
+//! Both delete files for good, so on a table that Frazil did not create they run only on request.
 
 use std::time::Duration;
 
@@ -11,7 +13,7 @@ use crate::config::MaintenanceSettings;
 use crate::error::Result;
 use crate::table::{Table, profile};
 
-/// Nobody travels in the snapshots of Frazil's own tables: they only have to outlast a read.
+/// Nobody uses time travel on internal tables, so their snapshots only have to outlast a read.
 const INTERNAL_HISTORY: Duration = Duration::from_secs(600);
 
 /// The retention of a changelog or a state table, whose main table has `settings`.
@@ -64,8 +66,8 @@ pub async fn clean(
     Ok(())
 }
 
-/// For a writer to call after its commit. It expires snapshots if the metadata file is about to outgrow its limit,
-/// since maintenance may be at a long compaction, or on another worker.
+/// Expires snapshots if the metadata file is about to outgrow its limit. Writers call it after a commit, since
+/// maintenance may be busy with a long compaction, or run on another worker.
 pub async fn bound_metadata(table: &mut Table) -> Result<()> {
     let own = &table.settings().maintenance;
     let is_changelog = table.metadata().properties().contains_key(profile::CHANGELOG_OF);

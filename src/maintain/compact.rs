@@ -35,7 +35,8 @@ pub struct Compaction {
     delete_files: Vec<NewFile>,
 }
 
-/// Which files' deletes must be read. A file of position deletes can span its partition, whose other files then need theirs again.
+/// Which files' deletes must be read. A file of position deletes can span its partition, whose other files then need
+/// theirs again.
 fn is_involved(entry: &Entry, inputs: &HashSet<&str>, scopes: &HashSet<&PartitionKey>, format: DeleteFormat) -> bool {
     inputs.contains(entry.path())
         || (matches!(format, DeleteFormat::Position | DeleteFormat::Vector) && scopes.contains(&entry.partition_key))
@@ -114,7 +115,8 @@ impl Compaction {
         self.outputs.iter().map(|output| NewFile { sequence: Some(self.sequence), ..output.new.clone() }).collect()
     }
 
-    /// The commit on top of the table's head. None where others have changed the files in a way that cannot be carried over.
+    /// The commit on top of the table's head. None where others have changed the files in a way that cannot be carried
+    /// over.
     async fn edit(&mut self, table: &Table) -> Result<Option<Edit>> {
         let contents = table.contents().await?;
         let (paths, scopes) = self.inputs.values().map(|file| (file.entry.path(), &file.entry.partition_key)).unzip();
@@ -143,7 +145,7 @@ impl Compaction {
         } else {
             return Ok(None);
         }
-        // What landed since still applies to the new files.
+        // Equality deletes that were committed since the files were read still apply to the new files.
         edit.removed
             .retain(|entry| entry.delete_format() != Some(DeleteFormat::Equality) || entry.sequence <= self.sequence);
         Ok(Some(edit))

@@ -125,7 +125,8 @@ fn removal(table: &Table, ids: &BTreeSet<i64>, statistics: &mut Vec<String>) -> 
 
 /// The retained snapshots that can share a file with an expired one.
 ///
-/// A file's life is one stretch of history. Where that is a single line, only the ends of what is retained need a look.
+/// A file is live in one unbroken range of snapshots. So where the history is linear, only the oldest and newest
+/// retained snapshots and the tagged ones need to be read.
 fn neighbours(table: &Table) -> Vec<&SnapshotRef> {
     let metadata = table.metadata();
     let line: Vec<_> = ancestry(metadata, table.head()).collect();

@@ -1,4 +1,10 @@
-//! Keeps a table and its changelog healthy: compaction, expiry, trimming and orphan removal, through the one commit path.
+//! Maintains a table and its internal tables: compaction, snapshot expiry, changelog trimming and orphan removal.
+//!
+//! It commits through the catalog, and writes and deletes files in the storage. It never contacts Kafka.
+//!
+//! It is safe beside other writers. A main table keeps its rows and its cut, except that `purge` removes values on
+//! request. Only changelog files that the main table has applied are trimmed. A file is deleted only if it lies in the
+//! table's own directories and no retained snapshot names it.
 
 mod clean;
 mod cluster;
@@ -83,7 +89,7 @@ impl Maintainer {
             }
             let settings = internal_retention(&settings);
             clean(&mut changelog, &settings, &Mutex::default(), effort, seeks_orphans, &mut work).await?;
-            // They change only with a trim, or with a commit whose state is too large for its summary.
+            // The state tables change only with a trim, or with a commit whose state is too large for its summary.
             let may_have_grown = work.trimmed_files > 0 || self.table.state()?.fold_id.is_some();
             if effort != Effort::DryRun && (seeks_orphans || may_have_grown) {
                 for mut table in stored_state::maintain(&self.table).await? {
@@ -96,7 +102,8 @@ impl Maintainer {
         self.update_owner(effort).await.map(|()| work)
     }
 
-    /// Not after each commit, which would cost a request. Two commits in a row give themselves away to orphan removal.
+    /// Updates the owner file, but not after each commit, which would cost a request. Orphan removal recognises two
+    /// commits in a row as another catalog's even without it.
     async fn update_owner(&mut self, effort: Effort) -> Result<()> {
         let (now, location) = (clock::now_ms(), self.table.loaded().location.clone());
         let is_recent = |(at_ms, known): &(i64, String)| *known == location || now - at_ms < OWNER_PAUSE_MS;
@@ -171,7 +178,7 @@ impl Maintainer {
                 break;
             }
             if !groups.is_empty() {
-                // One that others spoil is done again while this process's materializer waits, so that it cannot starve.
+                // A compaction that loses to a commit is redone under the commit lock, so that it cannot starve.
                 holds_lock |= !self.rewrite(&groups, format, holds_lock, budget_bytes, work).await?;
             } else if stats.equality_is_due {
                 let key = identity(

@@ -1,6 +1,7 @@
 //! Which data files to compact, and when to fold delete files. Pure.
 
-/// Small files merge only into one this many times the largest of them: so a row is copied a logarithmic number of times.
+/// Small files merge only into one this many times the largest of them: so a row is copied a logarithmic number of
+/// times.
 const GROWTH: u64 = 3;
 const MIN_DEAD_ROWS: u64 = 64;
 const SPARE_DELETE_FILES: usize = 8;

@@ -96,7 +96,7 @@ pub fn expired(
         let (mut replaced_ms, mut awaits_state, mut bytes) = (now_ms, is_own, 0);
         for (newer, snapshot) in (0..).zip(ancestry(metadata, metadata.snapshot_by_id(reference.snapshot_id))) {
             let age = now_ms - snapshot.timestamp_ms();
-            // The least age counts from when a snapshot was replaced, since until then queries started on it.
+            // `min_age` counts from when a snapshot was replaced, since until then queries started on it.
             let by_settings = now_ms - replaced_ms < millis(settings.min_age)
                 || (newer < settings.max_snapshots as i64 && age <= millis(settings.max_age));
             bytes += metadata_bytes(snapshot);

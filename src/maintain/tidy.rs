@@ -1,4 +1,4 @@
-//! Fewer delete files for the same deleted rows.
+//! Merges a table's delete files into fewer that delete the same rows.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::table::{Edit, Entry, FileReader, LiveRows, NewFile, Selection, Slot, 
 /// What the manifests tell about a table's deletes, without reading any.
 #[derive(Default)]
 pub struct DeleteStats {
-    /// As far as files that name one data file say.
+    /// Each data file's deleted rows, counting only the delete files that name that one data file.
     pub dead: HashMap<Slot, u64>,
     pub dangling: Vec<Arc<Entry>>,
     /// Data files whose positions are spread over enough files to fold them.
@@ -49,7 +49,7 @@ pub fn stats(table: &Table, outline: &LiveRows, thresholds: Thresholds) -> Delet
     {
         stats.scattered = spare.into_iter().flat_map(|(targets, _)| targets).collect();
     }
-    // A folded file states a sequence number below its own.
+    // A file that `fold_equality` wrote has a data sequence number below its file sequence number.
     let fresh: Vec<_> = equality.iter().filter(|delete| delete.sequence == delete.file_sequence).collect();
     let (fresh_rows, all_rows) =
         (fresh.iter().map(|delete| delete.rows()).sum(), equality.iter().map(|delete| delete.rows()).sum());
@@ -72,8 +72,9 @@ pub async fn fold_positions(
 
 /// Replaces all equality deletes by one file for each data file, with just the keys of its dead rows.
 ///
-/// The new file takes the lowest sequence number that reaches its data file. The delete that it replaces had one at least
-/// as high, so it removes no row that was live. Where other deletes are mixed in, the data files are rewritten instead.
+/// The new file takes the lowest sequence number that reaches its data file. The delete that it replaces had one at
+/// least as high, so it removes no row that was live. Where other deletes are mixed in, the data files are rewritten
+/// instead.
 pub async fn fold_equality(table: &Table, live: &LiveRows, key: &[Column]) -> Result<Edit> {
     let ids: BTreeSet<i32> = key.iter().filter_map(|column| column.id).collect();
     let is_ours = |delete: &Arc<Entry>| {

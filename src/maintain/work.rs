@@ -5,7 +5,7 @@ use crate::table::Edit;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// Beside a running sink: a bounded amount, and small chores only once they have added up.
+    /// Beside a running sink: a bounded amount of work, and small tasks only once they have added up.
     Background,
     /// Beside a sink that works off a backlog, where rows that are copied now may well be deleted in a moment.
     Busy,

@@ -174,8 +174,8 @@ impl<'a> Assembler<'a> {
         Ok(arrow::compute::interleave(&arrays, &versions.iter().map(&mut place).collect::<Vec<_>>())?)
     }
 
-    /// The rows that earlier cuts deleted at these positions: each such cut is folded again, on the snapshot before it.
-    /// Where that has expired, the key's events in the changelog are folded on nothing.
+    /// The rows that earlier cuts deleted at these source positions. Each such cut is folded again, on the snapshot
+    /// before it. Where that has expired, the key's events in the changelog are folded from an empty table.
     fn departed(
         &self,
         mut wanted: HashSet<Position>,

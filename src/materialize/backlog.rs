@@ -12,12 +12,12 @@ use crate::error::Result;
 use crate::table::state::State;
 use crate::table::{Entry, Selection, Table};
 
-/// What a cut holds for each event beside its row: the event, its key, its change and its places in several orders.
+/// The memory that folding takes for each event beside its row: the event, its key, its change and several indexes.
 const FOLD_BYTES: usize = size_of::<Event>() + 300;
 
 type FileSegments = BTreeMap<TopicPartition, Vec<Segment>>;
 
-/// Remembers the segments of each pending file, so that a file is surveyed once.
+/// Remembers the segments of each pending file, so that a file is scanned for them only once.
 #[derive(Default)]
 pub struct Backlog {
     segments_by_file: HashMap<String, FileSegments>,
@@ -38,7 +38,8 @@ pub struct Limits<'a> {
     /// A partition whose changelog ends before this is lagging.
     pub kafka_ends: &'a Offsets,
     pub budget_bytes: usize,
-    /// Whether each row belongs to one topic. Otherwise one topic has replaced another, and they apply in turn.
+    /// Whether each row belongs to one topic, so that one cut can cover all topics. Otherwise one topic has replaced
+    /// another, and each cut covers only one.
     pub topics_are_disjoint: bool,
 }
 
@@ -151,7 +152,7 @@ impl Backlog {
         })
     }
 
-    /// By topic and partition, what is waiting. A segment's place is its file's index in `files`.
+    /// The pending segments, by topic and partition. Each comes with its file's index in `files`.
     fn queues<'a>(
         &'a self,
         files: &'a [&Arc<Entry>],
@@ -197,7 +198,7 @@ impl Backlog {
         let (mut watermarks, mut free_bytes) = (HashMap::<&str, i64>::new(), limits.budget_bytes);
         for (done, topic) in topics.iter().enumerate() {
             let choice = cut::choose(queues.entry(topic.clone()).or_default(), free_bytes / (topics.len() - done));
-            // The backlog is looked at often while one partition catches up, so nothing is read that cannot apply yet.
+            // This runs often while one partition catches up, so segments that cannot apply yet are not read.
             if choice.segments.is_empty() || choice.segments.iter().any(|(_, own)| own.first_ms <= choice.watermark_ms)
             {
                 watermarks.insert(topic, choice.watermark_ms);
@@ -218,7 +219,7 @@ impl Backlog {
         for (at, end) in ends.iter().filter(|(at, _)| watermarks.contains_key(&*at.topic)) {
             let unread = queues[&at.topic][&at.partition].segments.front().map(|(_, segment)| segment.first);
             let cut = held.get(&at).or(unread);
-            // A cut before a partition's first event says no more than none.
+            // A partition whose pending events are all held back keeps the offset that it has, or stays without one.
             if cut.is_none() || advancing.contains(&at) {
                 offsets.raise(&at, cut.unwrap_or(end));
             }

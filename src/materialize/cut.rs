@@ -59,7 +59,7 @@ pub struct Queue<'a, T> {
 }
 
 impl<T> Queue<'_, T> {
-    /// Nothing that is still to come from the partition is expected to be earlier. None once it is read to its end.
+    /// The earliest source time that is still expected from the partition. None once it is read to its end.
     fn frontier(&self) -> Option<i64> {
         self.segments
             .front()
@@ -84,7 +84,7 @@ pub fn choose<'a, T>(queues: &mut BTreeMap<i32, Queue<'a, T>>, budget_bytes: usi
         segments.push((place, segment));
         Some(bytes)
     };
-    // A first segment may be half applied, and then its first time says nothing.
+    // Each partition's first segment is always taken. It may be partly applied, and then its `first_ms` is out of date.
     for queue in queues.values_mut() {
         take(queue);
     }

@@ -16,7 +16,8 @@ const MAX_FILE_SCOPED: usize = 16;
 
 pub type Touched = BTreeMap<Slot, RoaringBitmap>;
 
-/// Adds to `edit` what deletes the `touched` positions. Equality deletes name keys, not positions: here they mean a rewrite.
+/// Adds to `edit` the files that delete the `touched` positions. Equality deletes cannot name positions, so in that
+/// format the data files are rewritten.
 pub async fn remove_rows(
     table: &Table,
     live: &LiveRows,
@@ -100,7 +101,7 @@ pub fn needless(
     live.deletes.iter().filter(|_| !dropped.is_empty() || !replaced.is_empty()).filter(is_needless).cloned().collect()
 }
 
-/// What leaves the table with the same rows, and with deletes of `format` only.
+/// The edit that leaves the table with the same rows, and with deletes of `format` only.
 pub async fn convert(table: &Table, live: &LiveRows, format: DeleteFormat) -> Result<Edit> {
     let foreign: Vec<&Arc<Entry>> =
         live.deletes.iter().filter(|delete| delete.delete_format() != Some(format)).collect();

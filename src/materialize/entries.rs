@@ -1,4 +1,4 @@
-//! A key index's entries: in hash tables while the process's share has room, and in sorted runs on disk beyond it.
+//! A key index's entries: in hash tables up to the process's memory budget, and in sorted runs on disk beyond it.
 
 use std::io;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 const BYTES_PER_KEY: usize = 29;
 /// A list of locations in a hash table.
 const BYTES_PER_COPY: usize = 96;
-/// Shards grow one at a time, so growing needs little room beside them, and each is sorted alone for a spill.
+/// Shards grow one at a time, so rehashing needs little extra memory, and each is sorted alone for a spill.
 const SHARD_BITS: u32 = 8;
 
 /// The memory that all of a process's indexes share, and where they go beyond it.
@@ -83,7 +83,7 @@ impl Entries {
         self.charge(self.shards[shard].allocation_size() - before);
     }
 
-    /// Spares the rehashing on the way to this many more keys, if they fit.
+    /// Reserves space for this many more keys, if the budget allows, to avoid rehashing.
     pub fn expect(&mut self, keys: usize) {
         // A hash table has a power of two of slots, and an eighth of them stay empty.
         let each = (keys + keys / 32) >> SHARD_BITS;

@@ -11,7 +11,7 @@ pub enum Source {
     Event(usize),
     /// The key's row in the table.
     Stored(Key),
-    /// The row that a delete at this position removed in an earlier cut: the other half of a key change.
+    /// The row that a delete at this source position removed in an earlier cut: the other half of a key change.
     Departed(Position),
 }
 
@@ -75,7 +75,8 @@ pub struct Rules<'a> {
 #[derive(Default)]
 pub struct Folded {
     pub changes: Vec<Change>,
-    /// Rows as they were deleted, and whether that delete was a replay. Without a position only the last is known.
+    /// Rows as they were when deleted, by the delete's source position, and whether that delete was a replay. Of the
+    /// deletes without a position only the last is kept.
     pub departed: HashMap<Option<Position>, (Prior, bool)>,
 }
 
@@ -276,7 +277,8 @@ mod tests {
         assert_eq!(rows(&["0 d a 5", "0 c b 5 ?"]), [Prior::Absent, moved]);
     }
 
-    /// For a table without a key, where a line's key stands for its whole row: the inserts, and the deletes that are left.
+    /// For a table without a key, where a line's key stands for its whole row: the inserts, and the deletes that are
+    /// left.
     fn bag(lines: &[&str], early: &mut Vec<(Key, SourceOrder)>) -> (Vec<usize>, Vec<usize>) {
         let (events, rows) = events(lines);
         let bag = fold_bag(&events, &rows, &Vec::from_iter(0..lines.len()), early, None);

@@ -65,8 +65,8 @@ impl History<'_> {
 
     /// The later events that decide the rows of the late events' keys, and of the keys that those rows moved to.
     ///
-    /// `counts` leaves events out. Of the others only those are kept that a row still depends on, so a key with millions
-    /// of events costs as much as one with a few.
+    /// Only events for which `counts` holds are considered, and only those are kept that a row still depends on. So a
+    /// key with millions of events takes no more memory than one with a few, except under `order_by`.
     pub async fn of_keys(&self, late: LateEvents, deletes: Deletes, counts: impl Fn(&Event) -> bool) -> Result<Found> {
         let LateEvents { since_ms, mut keys, mut delete_positions, mut move_positions } = late;
         loop {

@@ -1,6 +1,6 @@
 //! The key index: from a key to the file and position of its live row. It is a cache, rebuilt from the key columns.
 //!
-//! An entry is believed only while its file is in the table and its position is not deleted, so a stale one does no harm.
+//! An entry counts only while its file is in the table and its position is not deleted, so a stale one does no harm.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -50,7 +50,7 @@ pub struct KeyIndex {
     entries: Entries,
     /// For each file, the position before which its rows are in the index.
     indexed: BTreeMap<Slot, u32>,
-    /// The snapshot that it equals, if it has followed one to the end.
+    /// The snapshot that the index is up to date with, if any.
     snapshot_id: Option<i64>,
     /// Only a failure of local disk can leave it half updated. Errors of the store and the catalog leave it whole.
     is_broken: bool,
@@ -70,7 +70,8 @@ impl KeyIndex {
         !self.is_broken && self.identity.hashes_like(identity)
     }
 
-    /// Follows whatever anyone committed, by reading the keys of the files that are new. After an error it goes on from there.
+    /// Catches up with any writer's commits, by reading the keys of the new files. After an error, the next call
+    /// resumes where this one stopped.
     pub async fn catch_up(&mut self, table: &Table, contents: &Contents) -> Result<()> {
         let head = table.head().map(|head| head.snapshot_id());
         if head.is_some() && head == self.snapshot_id {

@@ -27,7 +27,8 @@ use crate::stored_state::positions;
 use crate::table::delete_files::write_keys;
 use crate::table::{PartitionKey, TableWriter};
 
-/// A row that takes values from the table can be far larger than its event, so chunks start small and go by the size of the last.
+/// A row that takes values from the table can be far larger than its event, so chunks start small and go by the size of
+/// the last.
 const FIRST_CHUNK_ROWS: usize = 128;
 const MAX_CHUNK_ROWS: usize = 8192;
 
@@ -107,7 +108,7 @@ impl Round<'_> {
         folds.reduce(join).unwrap_or_default()
     }
 
-    /// The order of the admitted events, with the applied ones that a late event or a late truncate must not undo.
+    /// The selected events in order, merged with the applied ones that a late event or a late truncate must not undo.
     async fn with_overtaking_events(
         &self,
         window: &mut Window,
@@ -186,7 +187,7 @@ impl Round<'_> {
             .zip(&window.places)
             .filter(|((_, event), _)| !event.op.writes_row() || event.unavailable.is_some())
         {
-            // Debezium fills a delete's NOT NULL columns with zeros, which are no version.
+            // Debezium fills a delete's NOT NULL columns with zeros, which must not count as an `order_by` value.
             let value = render::text(&window.batches[*batch][place], &column.kind, *row);
             let is_invented =
                 |text: &str| text.trim_start_matches("1970-01-01").chars().all(|character| "0.:T+".contains(character));

@@ -80,8 +80,8 @@ impl Round<'_> {
         Ok(again)
     }
 
-    /// The events to apply, and each event's row: the admitted ones that are no repeats,
-    /// with the applied ones that are newer than a late truncate or snapshot.
+    /// The events to apply, and the hash of each event's row. They are the selected events that are not replays, and
+    /// the applied ones that are newer than a late truncate or source snapshot.
     async fn events_to_apply(
         &self,
         window: &mut Window,
@@ -140,7 +140,8 @@ impl Round<'_> {
     }
 
     /// After a schema change a row no longer equals its delete: it has a column that the source dropped, or lacks one
-    /// that the source added with a default. Such a delete takes a row that agrees with it on all else. This scans the table.
+    /// that the source added with a default. Such a delete takes a row that agrees with it on all else. This scans the
+    /// table.
     async fn take_rows_of_other_schemas(
         &mut self,
         window: &Window,
@@ -162,7 +163,8 @@ impl Round<'_> {
         if bag.deletes.is_empty() || loose.is_empty() {
             return Ok(());
         }
-        // Each row as the hash of its firm columns, and its cells in the loose ones.
+        // A row becomes one hash of the columns that must match (`firm`), and a hash for each that may differ
+        // (`loose`).
         let describe = |arrays: &[ArrayRef]| -> Vec<(Key, Cells)> {
             let rows = arrays[0].len();
             let cells: Vec<Vec<Key>> = loose.iter().map(|column| hash_keys(&arrays[*column..=*column], rows)).collect();

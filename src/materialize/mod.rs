@@ -1,4 +1,12 @@
-//! The materializer: it folds the changelog up to a cut, and commits rows, deletes and the cut in one snapshot.
+//! The materializer: it folds a changelog's events into the rows of its main table.
+//!
+//! A cut is an offset for each partition. To fold is to reduce the events before a cut to the rows that they leave.
+//! This module uses the catalog and the storage, and spills the key index to the state directory. It never contacts
+//! Kafka.
+//!
+//! Rows, deletes and the cut are committed in one snapshot, and only on the head that they were computed from. Events
+//! apply by offset within a partition, and in the source database's order across partitions. The key index and the
+//! cached changelog files are only caches: losing them costs time and changes no result.
 
 mod assemble;
 mod backlog;
@@ -51,7 +59,8 @@ pub enum StepOutcome {
     SchemaChanged,
     /// The table's delete files were replaced by those of another format.
     DeletesConverted,
-    /// A column's stored values do not fit the type that was tried. Nothing was committed, and the next step tries another.
+    /// A column's stored values do not fit the type that was tried. Nothing was committed, and the next step tries
+    /// another.
     TypeRejected,
     /// Someone else committed first.
     Conflict,
@@ -91,9 +100,9 @@ pub struct Materializer {
     index_budget: Arc<IndexBudget>,
     row_ids: RowIds,
     backlog: Backlog,
-    /// The state that it last committed, expanded, which spares reading the state table.
+    /// The last committed state with its fold memory filled in, so that the state table need not be read again.
     expanded: Option<State>,
-    /// Inferred columns whose whole numbers in the main table no double holds.
+    /// Inferred columns for which the main table holds an integer that a double cannot represent exactly.
     inexact: BTreeSet<String>,
 }
 
@@ -106,7 +115,7 @@ pub fn identity(columns: &[Column], key: &[String], settings: &TableSettings) ->
     Identity { columns: places.iter().map(|at| columns[*at].clone()).collect(), places, is_key: !key.is_empty() }
 }
 
-/// The format that a table's deletes really take.
+/// The delete format that is written, which differs from the configured one where the table cannot use that.
 pub fn effective_format(table: &Table, profile: &Profile) -> Result<DeleteFormat> {
     let fits_equality = !profile.key.is_empty()
         && table.columns()?.iter().all(|column| !profile.key.contains(&column.name) || can_identify(&column.kind));
@@ -166,7 +175,7 @@ impl Materializer {
             None => changelog::load(&self.main).await?,
         };
         let Some(mut changelog) = changelog else { return Ok(StepOutcome::Idle) };
-        // Its columns are found by name, so it must be renamed before the main table is.
+        // The changelog's columns are found by name, so they must be renamed before the main table's are.
         if self.until.is_none()
             && self.settings.renamed.keys().any(|old| changelog.schema().field_by_name(old).is_some())
         {
@@ -210,7 +219,7 @@ impl Materializer {
         }
     }
 
-    /// Gives the main table the changelog's columns. Returns a step if that took a commit.
+    /// Gives the main table the changelog's columns. None if it has them already.
     async fn follow_schema(&mut self, changelog: &Table, key: &[String]) -> Result<Option<StepOutcome>> {
         let mut incoming = Evolution::new(changelog::row_columns(changelog)?, &self.settings.renamed).columns;
         let own = self.main.columns()?;

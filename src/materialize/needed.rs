@@ -9,7 +9,7 @@ use crate::change::{Event, Offset, Op};
 /// A file's index, and a position in the file.
 pub type Place = (usize, u32);
 
-/// What decides a table's rows, beside the order of events.
+/// How a table's settings treat deletes, which decides how far back a row can depend on events.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Deletes {
     RemoveRows,
@@ -59,7 +59,7 @@ impl NeededEvents {
 
     fn prune(&mut self, deletes: Deletes) {
         if deletes != Deletes::ByVersion {
-            // The columns that are still sought; none stands for all.
+            // The columns whose values are still sought. None stands for all columns.
             let (mut sought, mut is_last): (Option<Vec<String>>, _) = (None, true);
             self.events.reverse();
             self.events.retain(|event| {

@@ -194,8 +194,9 @@ pub fn is_replay(event: &Event, mark: &mut PartitionMark) -> bool {
     true
 }
 
-/// A replay of records without a key need not land on their first partition. Takes out of `order` the events that
-/// another partition has had too, there or among `earlier`. Equal rows that may tie are repeats only if another run of the connector sent them.
+/// A replayed record without a key can land on another partition than the original. This removes from `order` the
+/// events that another partition has had too, in `order` or in `earlier`. Equal rows that may share a position count as
+/// repeats only if another run of the connector sent them.
 pub fn drop_repeats_across_partitions(events: &[Event], rows: &[Key], earlier: &[usize], order: &mut Vec<usize>) {
     let mut firsts: HashMap<(Position, bool, Key), &Event> = HashMap::new();
     let mut is_first = |at: &usize| {
@@ -228,7 +229,7 @@ fn begins_snapshot(event: &Event, after_snapshot: bool, remembered: &mut Option<
     true
 }
 
-/// Events that another partition had overtaken before they came: their keys may have newer events that are applied already.
+/// Events that are older than what another partition has applied, so their keys may have newer values already.
 pub fn late<'a>(
     events: &'a [Event],
     kept_events: &'a [usize],

@@ -1,4 +1,4 @@
-//! What applying one cut works with, and what it produces, with or without a key.
+//! The inputs and the result of applying one cut, for tables with and without a key.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -60,7 +60,7 @@ impl Budget {
         }
     }
 
-    /// Records that wait to be decoded, for one table among those of `topics` topics.
+    /// How many bytes of undecoded records one table may queue, in a process that reads `topics` topics.
     pub fn inbox_bytes(&self, topics: usize) -> usize {
         (self.shares.inboxes / topics.max(1)).clamp(16 << 10, 16 << 20)
     }

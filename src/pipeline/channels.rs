@@ -1,4 +1,4 @@
-//! All that the stages of one table tell each other. These are hints: the tables alone record what is done.
+//! The signals between the stages of one table. They are only hints: the tables alone record what is done.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ pub struct Channels {
     pub is_open: AtomicBool,
     /// How many flushes were stored.
     pub flushes: AtomicU64,
-    /// The last flush came on size, not on the interval.
+    /// The last flush was triggered by size, or by reaching the run's target offsets, and not by the interval.
     pub is_catching_up: AtomicBool,
     /// Ingestion will skip a gap in its topic once the changelog is applied.
     pub skips_gap: AtomicBool,

@@ -33,7 +33,7 @@ pub struct ExclusionCheck {
     registry: Option<Registry>,
     /// Tables that have settings, and that only a topic which does not exist yet could feed.
     awaited: Vec<TableName>,
-    /// The kind of an error that a new topic or a new record can end.
+    /// The kind of error to give where a later topic or record could still show that the name is right.
     undecided: ErrorKind,
     samples: Mutex<BTreeMap<Arc<str>, Sample>>,
 }
@@ -54,7 +54,7 @@ fn loosely(name: &str) -> String {
 }
 
 impl ExclusionCheck {
-    /// With `can_wait`, a doubt is retried.
+    /// With `can_wait`, a name that is not found yet gives an error that is retried, and does not stop the table.
     pub fn new(
         config: &Arc<Config>,
         sampler: Arc<dyn Sampler>,

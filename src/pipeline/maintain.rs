@@ -75,7 +75,7 @@ impl MaintainStage {
         self.run.process.shutdown.run_until_cancelled(attempts).await.unwrap_or(Ok(()))
     }
 
-    /// The last commits would otherwise be missing from the owner file. Maintenance reports what keeps it from that.
+    /// Records the run's last commit in the owner file. A failure is only logged, since maintenance reports its cause.
     pub async fn update_owner(&self) {
         let Some(mut main) = self.channels.own_table().filter(|_| self.channels.flush_count() > 0) else { return };
         let update = async {

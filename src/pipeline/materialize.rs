@@ -147,14 +147,15 @@ impl MaterializeStage {
         let has_committed = outcome.as_ref().is_ok_and(StepOutcome::has_committed);
         metrics::materialized(&run.name, started.elapsed(), has_committed);
         if has_committed {
-            // Maintenance meets the same failure, and reports it.
+            // A failure is ignored here, since maintenance meets it too and reports it.
             let _ = crate::maintain::bound_metadata(&mut materializer.main).await;
         }
         outcome
     }
 }
 
-/// Kafka's ends are always a little ahead of the last flush. A partition lags only if it is behind where they were before that.
+/// Kafka's recent end offsets. They are always a little ahead of the last flush, so a partition lags only if it is
+/// behind where they were one commit interval ago.
 #[derive(Default)]
 struct EndsHistory(VecDeque<(Instant, Offsets)>);
 

@@ -1,4 +1,11 @@
-//! Wiring and shutdown: the only module that knows every stage.
+//! Runs each table's stages (ingest, materialize, maintain, publish), shares memory among them, and shuts them down.
+//!
+//! This is the only module that wires the stages together. Through them it uses Kafka or a dump, the schema registry,
+//! the catalog, the storage and the state directory.
+//!
+//! What the stages tell each other is only a hint: the tables alone record progress, so the process may be killed at
+//! any point. Offsets are acknowledged to Kafka only after a table has stored them. A table that fails does not stop
+//! the others. Locks are taken in the order that `budget` states.
 
 mod budget;
 mod channels;

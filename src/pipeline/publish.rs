@@ -1,4 +1,6 @@
-//! When a table is published and mirrored during a run. No failure here holds up rows; one that lasts to the end fails the run.
+//! When a table is published and mirrored during a run.
+//!
+//! A failure here never holds up rows, but one that lasts to the end fails the run.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +17,9 @@ use crate::publish::{Mirrors, Progress, Publisher};
 use crate::retry::Retries;
 use crate::table::Table;
 
-/// Adopting Hudi's copies is a commit, which overtakes the files being written and so causes more copies.
+/// Adopting Hudi's copies is a commit. It closes the instant of files still being written, which then need copies too.
 const ADOPTION_PAUSE: Duration = Duration::from_secs(60);
-/// For what only an operator can mend.
+/// The wait after a failure that only an operator can fix.
 const STOPPED_PAUSE: Duration = Duration::from_secs(60);
 const REWRITE_TRIES: usize = 3;
 
@@ -39,7 +41,7 @@ impl PublishStage {
         !self.run.process.config.settings_of(&self.run.name).publish.is_empty() || self.mirrors.lists(&self.run.name)
     }
 
-    /// Returns what it knows of the logs, for `finish`.
+    /// Returns the publishers' state, for `finish` to reuse.
     pub async fn run_until(self, written: CancellationToken) -> Option<Publishing> {
         if !self.publishes() {
             return None;
@@ -52,7 +54,7 @@ impl PublishStage {
                 publishing = None;
                 continue;
             }
-            // To be cut short is no worse than a crash, and keeps a store that hangs from holding up the run's end.
+            // Cancelling is as safe as a crash, and keeps a store that hangs from holding up the run's end.
             match written.run_until_cancelled(self.publish(&mut publishing, ADOPTION_PAUSE)).await {
                 Some(Err(error)) => {
                     if !retries.allow(&error) || retries.is_worth_reporting(&error) {

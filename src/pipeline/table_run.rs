@@ -1,4 +1,4 @@
-//! One table in this run: its topics, how far it has to get, whether this process merges it, and how it reports failures.
+//! One table in this run: its topics, its target offsets, which worker materializes it, and how it reports failures.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -54,8 +54,8 @@ impl TableRun {
 
     /// Whether this process materializes, maintains and publishes the table.
     ///
-    /// That is the job of the worker that owns one of its partitions, which is chosen by the table's name so that tables
-    /// spread evenly.
+    /// That is the job of the worker that owns one of its partitions, which is chosen by the table's name so that
+    /// tables spread evenly.
     pub fn is_ours(&self) -> bool {
         let (view, topics) = (self.process.view(), self.topics());
         let partitions: Vec<_> = view.partitions(&topics).map(|(at, _)| at).collect();
@@ -63,7 +63,7 @@ impl TableRun {
         partitions.get(choice % partitions.len().max(1)).is_some_and(|at| view.owned.contains(at))
     }
 
-    /// Tables whose services hang keep their permits, and those that wait for one must not pass for healthy meanwhile.
+    /// Reports the table as stuck if the wait is long, since a table whose catalog or store hangs keeps its permit.
     pub async fn wait_for_permit<T>(&self, activity: Activity, permit: impl Future<Output = T>) -> T {
         let mut permit = std::pin::pin!(permit);
         if let Ok(permit) = tokio::time::timeout(PERMIT_TIMEOUT, &mut permit).await {

@@ -18,7 +18,7 @@ use crate::table::{Contents, Entry, Table, stored_fields};
 
 const CONCURRENT_FOOTERS: usize = 16;
 
-/// What no rewriting of files by the publisher would mend.
+/// Why the snapshot cannot be published, where the publisher's own rewriting of files would not help.
 pub fn refusal(format: PublishFormat, target: &Target) -> Option<Error> {
     let mut held = target.contents.deletes().filter_map(|entry| entry.delete_format());
     if let Some(deletes) = held.find(|deletes| !format.carries(*deletes)) {

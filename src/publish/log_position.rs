@@ -1,4 +1,4 @@
-//! How far a format's log has got.
+//! The newest version in a Delta Lake log or a Hudi timeline, and what blocks the next one.
 
 use super::target::PublishedSnapshot;
 use crate::error::Error;

@@ -1,7 +1,11 @@
-//! Delta Lake and Hudi metadata over an Iceberg table's own files, and the table's entries in further catalogs.
+//! Publishes Delta Lake and Hudi metadata over an Iceberg table's own files, and lists the table in mirror catalogs.
+//!
+//! It writes to the table's storage and to the mirror catalogs. Its only commit to the Iceberg table replaces data
+//! files by the copies that were made for Hudi.
 //!
 //! Iceberg stays the source of truth. Each published version names the snapshot that it equals and is written only if
-//! absent, so any number of processes may publish a table, and crash at any point.
+//! absent, so any number of processes may publish a table, and crash at any point. Frazil does not expire the snapshot
+//! of the newest published version.
 
 #[cfg(test)]
 pub mod audit;

@@ -1,4 +1,4 @@
-//! A published version lives as long as its snapshot, and the newest one keeps its snapshot alive.
+//! Ties published versions to snapshot expiry: each lives as long as its snapshot, and the newest keeps it alive.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +23,7 @@ fn horizon_ms(table: &Table, expired: &[SnapshotRef]) -> i64 {
     expired.iter().map(|snapshot| snapshot.timestamp_ms() + 1).fold(whole_ms, i64::max)
 }
 
-/// The snapshots that a publisher may be at work on, also one that has not heard of a rollback yet.
+/// The snapshots that a publisher may be working on, even one that has not seen a rollback yet.
 fn under_way(table: &Table, log_position: &LogPosition) -> Vec<i64> {
     // Twice what a publisher takes at once, and no more: a log that has stopped must not make the table grow.
     const LIMIT: usize = 2 * MAX_CATCH_UP;

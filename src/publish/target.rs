@@ -83,7 +83,8 @@ pub fn pending(
     let line: Vec<&SnapshotRef> = ancestry(metadata, table.head()).take(MAX_CATCH_UP).collect();
     let Some(&head) = line.first() else { return Ok(Vec::new()) };
     let own = head.schema(metadata)?;
-    // A new column is about to get its first values, and comes with those. Other changes may be the last for long.
+    // An added column is published with its first values, which come soon. Any other schema change is published at
+    // once, since no snapshot may follow for a long time.
     let can_wait = follows && current.as_struct().fields().starts_with(own.as_struct().fields());
     let schema = if can_wait { own } else { current.clone() };
 

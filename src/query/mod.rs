@@ -1,3 +1,9 @@
+//! Answers questions about tables: their rows now or in the past, their changes and their status.
+//!
+//! It reads the catalog, the storage and the workers' reports in the state directory, and asks Kafka for end offsets.
+//! It commits nothing and joins no consumer group, so it is safe beside a running sink. Results go to the caller, which
+//! prints them.
+
 mod changes;
 mod lookup;
 mod overview;

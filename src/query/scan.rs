@@ -40,7 +40,8 @@ impl TableScan {
         Ok(Self { table, live, columns })
     }
 
-    /// Shows `visit` up to `limit` rows, those of the oldest files first. A row is an index into the arrays of its batch.
+    /// Shows `visit` up to `limit` rows, those of the oldest files first. A row is an index into the arrays of its
+    /// batch.
     pub async fn read(&self, mut limit: usize, mut visit: impl FnMut(&[ArrayRef], usize) -> Result<()>) -> Result<()> {
         let mut files: Vec<_> = self.live.files.values().collect();
         files.sort_by_key(|file| file.entry.sequence);

@@ -27,7 +27,8 @@ pub fn snapshot_by_id(table: &Table, id: i64) -> Result<&SnapshotRef> {
     })
 }
 
-/// The snapshot that was current at that time: by the table's log, which knows of rollbacks, or else by the retained snapshots.
+/// The snapshot that was current at that time: by the table's log, which knows of rollbacks, or else by the retained
+/// snapshots.
 pub fn snapshot_as_of(table: &Table, at_ms: i64) -> Result<&SnapshotRef> {
     let metadata = table.metadata();
     let logged = metadata
@@ -40,7 +41,8 @@ pub fn snapshot_as_of(table: &Table, at_ms: i64) -> Result<&SnapshotRef> {
         .loaded()
         .refs
         .iter()
-        // With `history.daily_tags` the user has asked for one state a day. Any other tag may be far older than the time.
+        // With `history.daily_tags` the user has asked for one state a day. Any other tag may be far older than the
+        // time.
         .filter(|(name, _)| name.starts_with(DAILY_TAG))
         .filter_map(|(_, tag)| metadata.snapshot_by_id(tag.snapshot_id));
     let retained = ancestry(metadata, table.head())

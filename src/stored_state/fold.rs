@@ -1,7 +1,8 @@
 //! What the fold remembers between cuts, where that is too large for a summary.
 //!
-//! A snapshot then names one row of the state table by its id. That row has the partitions' marks, and names the rows
-//! with the unmatched deletes. Those are shared from one commit to the next for as long as they do not change.
+//! A snapshot then names one row of the state table by its id. That root row has each partition's newest source
+//! position, and names the rows with the deletes that have found no row yet. Those rows are shared from one commit to
+//! the next for as long as they do not change.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::table::state::{SUMMARY_KEY, State};
 use crate::table::{Contents, Edit, Entry, FileReader, Selection, Table, TableWriter};
 
-/// About twenty partitions. Up to here a commit costs no further round trip.
+/// Enough for about twenty partitions. Up to this size the memory stays in the summary, and costs no extra commit.
 const MAX_INLINE_BYTES: usize = 2560;
 const DELETES_PER_ROW: usize = 4096;
 /// Rows that nothing names are removed once they fill this many files.
@@ -77,7 +78,7 @@ async fn read(table: &Table, ids: &BTreeSet<&str>) -> Result<HashMap<String, Str
     Ok(rows)
 }
 
-/// It is stale, not final: the snapshot that names the row may have expired a moment ago.
+/// The error is retried, since the snapshot that names the row may have expired a moment ago.
 fn missing(main: &Table) -> Error {
     Error::stale(format!(
         "a row of its state table {} is missing; restore that table, or run `frazil rebuild`",
@@ -89,7 +90,7 @@ async fn read_root(main: &Table, table: &Table, id: &str) -> Result<Root> {
     Ok(serde_json::from_str(read(table, &[id].into()).await?.get(id).ok_or_else(|| missing(main))?)?)
 }
 
-/// The state with all of `fold` in it.
+/// Fills in `state.fold` from the state table, if it is stored there.
 pub async fn expand(main: &Table, mut state: State) -> Result<State> {
     let Some(id) = &state.fold_id else { return Ok(state) };
     let table = super::internal_table::load(main, &name_of(main)).await?.ok_or_else(|| missing(main))?;
@@ -105,8 +106,8 @@ pub async fn expand(main: &Table, mut state: State) -> Result<State> {
     Ok(state)
 }
 
-/// An expanded state as the next commit of `main` is to store it. What is too large goes to the state table now, so
-/// that commit must be the table's very next one.
+/// Turns an expanded state into the form that a summary stores. What is too large is committed to the state table now,
+/// under the next sequence number of `main`, so the result is valid only for that table's very next commit.
 pub async fn bound(main: &Table, mut state: State) -> Result<State> {
     state.note_latest_time();
     let previous = state.fold_id.take();
@@ -147,7 +148,7 @@ pub async fn bound(main: &Table, mut state: State) -> Result<State> {
     Ok(state)
 }
 
-/// Removes the files whose rows no snapshot of `main` names, and none can come to name.
+/// Removes the files whose rows no snapshot of `main` names, and no future commit can name.
 pub async fn remove_unnamed(main: &Table, table: &mut Table) -> Result<()> {
     let mut main = main.clone();
     main.reload_history().await?;

@@ -13,7 +13,7 @@ pub async fn load(main: &Table, name: &TableName) -> Result<Option<Table>> {
     Table::load(main.catalog(), name, &main.settings().for_internal_table()).await
 }
 
-/// `bounded` is the one column by whose bounds files are picked.
+/// `bounded` is the only column that gets bounds in the manifests, which readers use to skip files.
 pub async fn load_or_create(main: &Table, name: &TableName, columns: &[Column], bounded: &str) -> Result<Table> {
     if let Some(table) = load(main, name).await? {
         return Ok(table);

@@ -1,8 +1,11 @@
 //! The state that grows with partitions or keys, and so does not fit in a snapshot's summary.
 //!
-//! It lives in two Iceberg tables beside the changelog, which are made when first needed. Each is written before the
-//! commit that relies on it, and all that counts is in its current snapshot. Other engines may therefore expire,
-//! compact and clean them like any table.
+//! It lives in two internal Iceberg tables, which are created when first needed. The state table (`_state`) holds what
+//! the fold remembers between cuts, and the keys table (`_keys`) holds each key's last trimmed event. This module reads
+//! and commits to both, through the catalog and the storage. It never commits to a main table.
+//!
+//! Each row is committed before the commit that relies on it, and every row that is still needed is in its table's
+//! current snapshot. Other engines may therefore expire, compact and clean these tables like any other.
 
 mod fold;
 mod internal_table;

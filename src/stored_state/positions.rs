@@ -1,7 +1,7 @@
 //! Each key's last event among those that the changelog has trimmed: its place in Kafka and in the source's log.
 //!
-//! Without it, an event that arrives after a newer one has left the changelog would win. A key may have several rows,
-//! of which the last event's counts, so storing one twice does no harm. Each file is sorted by key, for merging.
+//! Without it, a late event would overwrite a newer one that has left the changelog. A key may have several rows, and
+//! only the newest counts, so storing an event twice does no harm. Each file is sorted by key, for merging.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
@@ -30,7 +30,7 @@ pub struct LastEvent {
     pub offset: Offset,
     pub source_order: SourceOrder,
     pub is_deleted: bool,
-    /// Offsets of another epoch mean something else.
+    /// Offsets of different epochs cannot be compared.
     epoch: u32,
 }
 
@@ -224,7 +224,7 @@ pub async fn merge(table: &mut Table) -> Result<()> {
     let mut inputs: Vec<Arc<Entry>> = table.contents().await?.data().cloned().collect();
     inputs.sort_by_key(|file| file.rows());
     inputs.truncate(merge_count(&inputs.iter().map(|file| file.rows()).collect::<Vec<_>>()));
-    // Of two events that neither replaces, the later trimmed one is read last and wins.
+    // Where the source's order cannot tell two events apart, the one that was trimmed later is read last and wins.
     inputs.sort_by_key(|file| file.sequence);
     let (mut files, mut heads, mut queue) = (Vec::new(), Vec::new(), BinaryHeap::new());
     for (at, input) in inputs.iter().enumerate() {

@@ -1,4 +1,6 @@
-//! Converters and their schema registry. The decoder tells JSON from Avro by itself, so a converter mostly has to be known.
+//! Converters and their schema registry.
+//!
+//! The decoder tells JSON from Avro by itself, so a converter's class mostly needs only to be recognised.
 
 use super::keys::Keys;
 

@@ -1,4 +1,6 @@
-//! Translates the configuration of a Kafka Connect Iceberg sink into ordinary settings. docs/migration.md lists the keys.
+//! Translates the configuration of a Kafka Connect Iceberg sink into ordinary settings.
+//!
+//! docs/migration.md lists the keys.
 //!
 //! Each part takes the keys that it knows out of [`Keys`], and whatever is left at the end is refused.
 

@@ -1,3 +1,5 @@
+//! Tests of how a connector's keys translate into settings.
+
 use super::keys::Problem;
 use super::known::{is_secret, known_keys};
 use super::{load, translate, *};

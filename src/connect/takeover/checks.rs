@@ -1,7 +1,7 @@
 //! Takes over from a Kafka Connect sink. Its calls block.
 //!
-//! A sink's task commits the source's offsets when it announces its files on the control topic, and the coordinator adds
-//! those files to the table later. The offsets are therefore the table's only if no announcement is still waiting.
+//! A sink's task commits the source's offsets when it announces its files on the control topic, and the coordinator
+//! adds those files to the table later. The offsets are therefore the table's only if no announcement is still waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};

@@ -1,4 +1,4 @@
-//! What ingestion works with.
+//! The clients and channels that a table's ingestion uses.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};

@@ -1,4 +1,4 @@
-//! A flush: dead letters, batches and offsets go to the store. During a backlog the next records are decoded meanwhile.
+//! A flush: it stores dead letters, batches and offsets. During a backlog the next records are decoded meanwhile.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -71,7 +71,7 @@ impl Flush {
         let mut flushed = self.coordinator.flush(batches, &mut self.spans, &self.topic_ids).await?;
         self.coordinator.record_exclusions(std::mem::take(&mut self.found_exclusions)).await?;
         if let (Flushed::Stored(_), Some(target)) = (&flushed, self.coordinator.target_mut()) {
-            // Maintenance meets the same failure, and reports it.
+            // A failure is ignored here, since maintenance meets it too and reports it.
             let _ = crate::maintain::bound_metadata(target).await;
         }
         self.coordinator.release_history(context.run.process.snapshot_bytes());
@@ -103,7 +103,7 @@ impl Drop for Flush {
 }
 
 impl Ingest<'_> {
-    /// Stores all that was read. Returns false where the fence held the work back.
+    /// Stores all that was read. Returns false if it was dropped, because the stored offsets or the table have changed.
     pub async fn flush(&mut self) -> Result<bool> {
         self.flush_and(false).await
     }

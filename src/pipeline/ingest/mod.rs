@@ -1,4 +1,6 @@
-//! Reads, decodes and appends one table's records. After a failure or a fence it starts again from the stored offsets.
+//! Reads, decodes and appends one table's records.
+//!
+//! After a failure, or when another worker has moved the offsets, it starts again from the stored offsets.
 
 mod context;
 mod flush;

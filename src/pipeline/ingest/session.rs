@@ -28,7 +28,7 @@ pub enum End {
     Restart,
 }
 
-/// Lives from one load of the stored offsets until they stop being the ones that it read from.
+/// One session of reading. It starts at the stored offsets, and ends when it fails or someone else changes them.
 pub struct Ingest<'a> {
     pub context: &'a Arc<IngestContext>,
     pub topics: BTreeSet<Arc<str>>,
@@ -38,7 +38,7 @@ pub struct Ingest<'a> {
     pub spans: Spans,
     /// As they were before the first record was read.
     pub topic_ids: BTreeMap<Arc<str>, String>,
-    /// Decoded, and waiting for a record that says what the table is.
+    /// Decoded batches that wait until a record shows the table's columns and key.
     pub waiting: Vec<ChangeBatch>,
     pub bad_records: BadRecords,
     /// Why reading has ended. The spans end at the record that caused it.
@@ -203,7 +203,8 @@ impl<'a> Ingest<'a> {
             .map(|(at, _)| at)
             .filter(|at| self.reads_all || view.owned.contains(at))
             .collect();
-        // A revoked partition is flushed: its new owner then either starts after that, or meets the fence.
+        // A revoked partition is flushed. Its new owner either starts after that commit, or fails the offset check and
+        // starts again.
         if self.spans.keys().any(|at| !ours.contains(at)) && !self.flush().await? {
             return Ok(false);
         }
@@ -225,7 +226,8 @@ impl<'a> Ingest<'a> {
         for at in new {
             let (from, held) =
                 (stored.get(&at), view.topics.get(&at.topic).and_then(|topic| topic.partitions.get(&at.partition)));
-            // An empty partition gets an offset too: without one, records that came and expired there would go unnoticed.
+            // An empty partition gets an offset too: without one, records that came and expired there would go
+            // unnoticed.
             let to = from.or(held.filter(|held| held.is_empty()).map(|held| held.end));
             process.source.read(&at, to, &self.inbox.outbox);
             self.context.run.has_read(&at, to.or(held.map(|held| held.start)).unwrap_or(0));
@@ -284,7 +286,8 @@ impl<'a> Ingest<'a> {
         let Some(decoder) = self.decoders.get_mut(&at.topic) else { return Ok(()) };
         while let Fault::NeedsSchema(id) = fault {
             let Some(registry) = &self.context.services.registry else {
-                // On a topic that has been JSON so far this is junk; otherwise the setting is missing, and no record is at fault.
+                // On a topic that has been JSON so far this is junk; otherwise the setting is missing, and no record is
+                // at fault.
                 if decoder.has_decoded() {
                     break;
                 }

@@ -1,4 +1,4 @@
-//! A batch knows nothing of the table that it goes to, so one that is decoded once can go to several.
+//! Tests that a batch which is decoded once can be appended to several tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

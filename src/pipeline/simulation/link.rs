@@ -1,4 +1,4 @@
-//! One worker's way to the catalog, the store and the topic: slow, faulty, and cut when the worker stands still.
+//! One worker's connection to the catalog, the store and the topic: slow, faulty, and stalled while it is frozen.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -102,7 +102,7 @@ impl Link {
         }
     }
 
-    /// The way to a service: it takes time, stands still while the worker does, and sometimes fails.
+    /// One call to a service: it takes time, stalls while the worker is frozen, and sometimes fails.
     async fn travel(&self, service: Service) -> Result<()> {
         if self.power() == Power::Flawless {
             return Ok(());
@@ -173,7 +173,8 @@ impl Catalog for Link {
         let landed = self.world.land(name, &requirements, updates).await?;
         Ok(Response::from(match (self.travel(Service::Catalog).await, landed) {
             (Err(cause), _) => Outcome::Unknown(cause),
-            // A proxy has sent it twice, and the second answer comes back: a conflict, or a refusal of its sequence number.
+            // A proxy has sent it twice, and the second answer comes back: a conflict, or a refusal of its sequence
+            // number.
             (Ok(()), Some(_)) if self.world.fault(10) => Outcome::Conflict,
             (Ok(()), Some(_)) if self.world.fault(40) => return Err(Error::stale("injected refusal")),
             (Ok(()), Some(loaded)) => Outcome::Committed(self.through_here(loaded)),

@@ -16,7 +16,7 @@ use self::scenario::Report;
 use crate::clock;
 use crate::safeguard::{REMOVED, Safeguard};
 
-/// The binary's own, which is also much the faster for the simulation's many small files.
+/// The binary's allocator, which is also much faster for the simulation's many small files.
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 

@@ -45,7 +45,7 @@ pub fn vectors_id(vector: &Vector) -> Option<Uuid> {
 
 #[derive(Default)]
 pub struct Listing {
-    /// The unbroken run that ends with the newest. A process that stood still may have written one below it.
+    /// The consecutive versions that end with the newest. A stalled process may have written one before them.
     pub commits: Vec<u64>,
     checkpoints: BTreeSet<u64>,
     /// Checksums and the like too, which other tools add.
@@ -113,7 +113,7 @@ pub async fn snapshot_of(table: &Table, version: u64) -> Result<Option<Published
         .filter(|published| published.is_of(table)))
 }
 
-/// Whether `version` is still in the log, as `stamp` made it.
+/// Whether `version` is still in the log, and still names the `published` snapshot.
 pub async fn holds(table: &Table, version: u64, published: &PublishedSnapshot) -> Result<bool> {
     match snapshot_of(table, version).await {
         Err(error) if error.kind == ErrorKind::Stale => Ok(false),
@@ -121,7 +121,8 @@ pub async fn holds(table: &Table, version: u64, published: &PublishedSnapshot) -
     }
 }
 
-/// Deletes a version that was written into a place which had been cleaned up. The one before it must be known to be gone.
+/// Deletes a version that was written again after log cleanup had removed it. The one before it must be known to be
+/// gone.
 pub async fn withdraw_if_passed(table: &Table, version: u64) -> Result<()> {
     // A clean-up that stops at a version gives it a checkpoint before it removes the one before.
     let checkpoints = Listing::read(table).await?.checkpoints;
@@ -162,7 +163,8 @@ pub async fn write_checkpoint(table: &Table, version: u64, state: &State, is_new
     table.store().replace(&format!("{}/_last_checkpoint", directory(table)), pointer.into()).await
 }
 
-/// Removes the versions of snapshots from before `horizon_ms`, the newest version apart, and the vectors that only they use.
+/// Removes the versions of snapshots from before `horizon_ms`, the newest version apart, and the vectors that only they
+/// use.
 pub async fn forget(table: &Table, horizon_ms: i64) -> Result<()> {
     let listing = Listing::read(table).await?;
     let (Some(mut floor), Some(&newest)) = (listing.start(), listing.commits.last()) else { return Ok(()) };

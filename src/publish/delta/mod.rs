@@ -34,7 +34,8 @@ pub struct DeltaLog {
     last: Option<(u64, PublishedSnapshot)>,
     state: State,
     live: LiveRows,
-    /// Each file's path in the log, and how many deleted rows it has there. Within a slot, rows only ever die.
+    /// Each file's path in the log, and how many deleted rows it has there. Within a slot, deleted rows never come
+    /// back.
     published: HashMap<Slot, (String, u64)>,
 }
 
@@ -96,7 +97,7 @@ impl DeltaLog {
         if !self.is_intact(table).await? || !table.store().write_if_absent(&uri, to_lines(&actions)?.into()).await? {
             return Ok(false);
         }
-        // The second look is for a process that stood still between the first one and its write.
+        // Checked again, since this process may have stalled between the first check and its write.
         if !self.is_intact(table).await? {
             return log::withdraw_if_passed(table, version).await.map(|()| false);
         }

@@ -1,6 +1,6 @@
 //! Takes old instants off the active timeline.
 //!
-//! Readers take every file from before the timeline's start as committed. So a file that an archived instant struck out,
+//! Readers take every file from before the timeline's start as committed. So a file that an archived instant replaced,
 //! and that is still there or may yet arrive, first gets a mask: a newer, empty file with its id.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +18,7 @@ use crate::storage::canonical_uri;
 use crate::table::Table;
 use crate::table::hudi_names::{BaseFile, Role, instant_text};
 
-/// A mask stays this long at least, for a file that a process which stood still has yet to finish.
+/// A mask stays at least this long, since a stalled process may still finish writing the file that it hides.
 const MASK_MS: i64 = 3 * 86_400_000;
 
 /// It has none of the table's columns, whose types may change while it is there.

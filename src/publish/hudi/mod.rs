@@ -1,7 +1,7 @@
 //! Hudi: a copy-on-write table in which each data file is a file group of its own.
 //!
-//! A file whose name has the instant of its snapshot is shared as it is; `table::hudi_names` gives those names. Any other
-//! is copied to such a name, and the Iceberg table then adopts the copy.
+//! A file whose name has the instant of its snapshot is shared as it is; `table::hudi_names` gives those names. Any
+//! other is copied to such a name, and the Iceberg table then adopts the copy.
 
 pub mod archive;
 mod describe;
@@ -38,7 +38,7 @@ pub fn data_file<'a>(directory: &str, entry: &'a Entry) -> DataFile<'a> {
     DataFile { path: entry.path(), name, rows: entry.rows(), bytes: entry.bytes() }
 }
 
-/// Makes a decided instant visible. Anyone may, and more than once.
+/// Writes the instant of a stored plan to the timeline. Any process may do so, and more than once.
 async fn carry_out(table: &Table, number: u64, plan: &Plan, has_properties: bool) -> Result<()> {
     let (store, directory) = (table.store(), table.hudi_directory());
     let copies: Vec<(String, String, u64)> = plan
@@ -60,7 +60,7 @@ async fn carry_out(table: &Table, number: u64, plan: &Plan, has_properties: bool
     }
     let uri = timeline_uri(table, &plan.commit_name());
     store.write_if_absent(&uri, describe::commit(plan).into()).await?;
-    // It was archived while this process stood still, and must not come back.
+    // It was archived while this process was stalled, and must not come back.
     if read_plan(table, number).await?.is_none_or(|stored| stored.id != plan.id) {
         store.delete(&uri).await?;
         return Err(Error::stale("its Hudi timeline has moved on"));
@@ -69,7 +69,7 @@ async fn carry_out(table: &Table, number: u64, plan: &Plan, has_properties: bool
 }
 
 impl Timeline {
-    /// Finishes an instant that a crash left decided.
+    /// Also finishes an instant whose plan was stored just before a crash.
     pub async fn open(table: &Table) -> Result<Self> {
         let listing = Listing::read(table).await?;
         let mut chain = listing.chain(table, usize::MAX).await?;
@@ -121,7 +121,7 @@ impl Timeline {
         if !table.store().write_if_absent(&plan_uri(table, number), serde_json::to_vec(&plan)?.into()).await? {
             return Ok(false);
         }
-        // Plans are archived oldest first, so the number was free, and not free again, if the one before is still there.
+        // Plans are archived oldest first. If the one before is still there, this number was never used and archived.
         let is_next = match number.checked_sub(1) {
             Some(before) => read_plan(table, before).await?.map(|before| before.id) == plan.follows,
             None => Listing::read(table).await?.plans.last() == Some(&0),

@@ -1,4 +1,4 @@
-//! What one instant adds and strikes out, and which files readers see. Pure.
+//! Which files one instant adds and replaces, and which files readers see. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::publish::target::PublishedSnapshot;
 use crate::table::hudi_names::{BaseFile, Role, instant_text};
 
-/// An instant, decided. Two instants have different names and so cannot race for one file, but their plans can.
+/// An instant's contents, stored before the instant itself. Two instants have different file names and so cannot
+/// conflict, but their numbered plans can, and only one is written.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Plan {
@@ -65,7 +66,7 @@ pub struct DataFile<'a> {
 #[derive(Default)]
 pub struct View(pub BTreeMap<String, BaseFile>);
 
-/// A copy's id begins with this, and ends with its instant, since an id that was struck out never comes back.
+/// A copy's id begins with this, and ends with its instant, since Hudi never shows a replaced file id again.
 pub fn copy_prefix(source: &str) -> String {
     format!("{:032x}-", xxhash_rust::xxh3::xxh3_128(source.as_bytes()))
 }

@@ -61,8 +61,8 @@ impl Listing {
         Ok(listing)
     }
 
-    /// The newest `count` plans, oldest first, as far as each follows the one before. A process that stood still may
-    /// have written one where another was archived.
+    /// The newest `count` plans, oldest first, as far as each follows the one before. A stalled process may have
+    /// written one where another was archived.
     pub async fn chain(&self, table: &Table, count: usize) -> Result<Vec<(u64, Plan)>> {
         let numbers: Vec<u64> = self.plans.iter().rev().take(count).copied().collect();
         let mut chain: Vec<(u64, Plan)> = Vec::new();
