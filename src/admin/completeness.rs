@@ -8,6 +8,40 @@ use crate::error::Result;
 use crate::source::{Topic, View};
 use crate::table::{Selection, Table, profile};
 
+/// What the topics hold of a table's past.
+pub struct Held {
+    pub whole_history: bool,
+    pub snapshot: bool,
+    /// Compaction removes a key's earlier records, and leaves the topic's first offset as it is.
+    pub may_be_compacted: bool,
+    /// Whether the new fold met a TOAST placeholder with no earlier value.
+    pub lacks_values: bool,
+}
+
+impl Held {
+    /// What a rebuild would lose, and what to do. A table that `keeps_history` has rows that the source no longer has.
+    pub fn loss(&self, keeps_history: bool) -> Option<&'static str> {
+        if keeps_history && (!self.whole_history || self.may_be_compacted) {
+            Some(
+                "it keeps past rows, which no snapshot brings back, and its topic has lost its start or may be compacted, \
+                 so a rebuild could lose rows. Pass --accept-loss if the topic's records are all that it needs",
+            )
+        } else if !self.whole_history && !self.snapshot {
+            Some(
+                "the topic does not hold a complete snapshot of the source, so a rebuild would lose rows. Have Debezium \
+                 take a new snapshot and then rebuild, or pass --accept-loss",
+            )
+        } else if self.may_be_compacted && self.lacks_values {
+            Some(
+                "the topic lacks the values behind some TOAST placeholders, so a rebuild could lose them. Have Debezium \
+                 take a new snapshot, which brings them back, and then pass --accept-loss",
+            )
+        } else {
+            None
+        }
+    }
+}
+
 /// Whether the table was made from these very topics, from their first record, and they have lost nothing since.
 pub fn holds_whole_history(main: &Table, view: &View) -> Result<bool> {
     let state = main.state()?;

@@ -7,14 +7,15 @@ use async_trait::async_trait;
 use iceberg::spec::SchemaRef;
 use tokio_util::sync::CancellationToken;
 
-use super::completeness::{holds_a_snapshot, holds_whole_history};
+use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
 use super::refold::Refold;
 use super::target::find_table_to_rewrite;
-use crate::change::{TopicPartition, conform};
+use crate::change::{Column, TopicPartition, conform};
 use crate::config::{Config, Mode, TableSettings};
 use crate::coordinator::exclusion;
 use crate::dead_letters::DeadLetters;
 use crate::error::{Error, Result};
+use crate::materialize::placeholder_warning;
 use crate::observe::TableStates;
 use crate::source::View;
 use crate::table::evolve::Evolution;
@@ -109,13 +110,19 @@ pub async fn rebuild_table(
     let refold = Refold::new(config, &main, &profile)?;
     let (input, view) = refold.open_source(dump).await?;
     let mut copy = refold.create(&main, &profile, &State::default()).await?;
-    refold.fold_source(&mut copy, input, None, DeadLetters::new(config, main.catalog())?, &shutdown).await?;
-    if !accept_loss && !holds_whole_history(&main, &view).unwrap_or(false) && !holds_a_snapshot(&copy, &view).await? {
-        return Err(Error::stop(format!(
-            "the topic does not hold a complete snapshot of the source, so a rebuild of {} would lose rows; it is unchanged. \
-             Have Debezium take a new snapshot and then rebuild, or pass --accept-loss",
-            main.name
-        )));
+    let may_be_compacted = input.may_be_compacted().await?;
+    let states =
+        refold.fold_source(&mut copy, input, None, DeadLetters::new(config, main.catalog())?, &shutdown).await?;
+    let is_unfilled = |column: &Column| states.has_warned(&copy.name, &placeholder_warning(&column.name));
+    let held = Held {
+        whole_history: holds_whole_history(&main, &view).unwrap_or(false),
+        snapshot: holds_a_snapshot(&copy, &view).await?,
+        may_be_compacted,
+        lacks_values: copy.columns()?.iter().any(is_unfilled),
+    };
+    let keeps_history = profile.mode == Mode::Append || main.settings().soft_deletes;
+    if let Some(loss) = held.loss(keeps_history).filter(|_| !accept_loss) {
+        return Err(Error::stop(format!("{} is unchanged: {loss}", main.name)));
     }
     let settings = main.settings().clone();
     main.set_properties(exclusions.properties).await?;

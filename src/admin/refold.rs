@@ -91,8 +91,8 @@ impl Refold {
         limit: Option<Offsets>,
         dead_letters: Option<DeadLetters>,
         shutdown: &CancellationToken,
-    ) -> Result<()> {
-        let (config, catalog) = (self.config.clone(), table.catalog().clone());
+    ) -> Result<TableStates> {
+        let (config, catalog, states) = (self.config.clone(), table.catalog().clone(), TableStates::new(None));
         let folded = Pipeline {
             dead_letters: dead_letters.or(DeadLetters::new(&config, &catalog)?),
             previous_sink: None,
@@ -100,7 +100,7 @@ impl Refold {
             config,
             catalog,
             source: input.source(),
-            states: TableStates::new(None),
+            states: states.clone(),
             until_idle: true,
             limit,
             shutdown: shutdown.clone(),
@@ -111,15 +111,21 @@ impl Refold {
         if shutdown.is_cancelled() {
             Err(Error::stop("interrupted; the table is unchanged"))
         } else {
-            table.refresh().await
+            table.refresh().await.map(|()| states)
         }
     }
 
-    pub async fn fold_changelog(&self, table: Table, changelog: Table, until: Offsets) -> Result<Table> {
+    pub async fn fold_changelog(
+        &self,
+        table: Table,
+        original: Table,
+        changelog: Table,
+        until: Offsets,
+    ) -> Result<Table> {
         let limit = self.config.memory_limit;
         let mut materializer =
             Materializer::new(table, Arc::new(IndexBudget::new(limit / 4, self.config.state_dir.clone())))
-                .replaying(changelog, until);
+                .replaying(original, changelog, until);
         while materializer.step(&Offsets::default(), limit / 8).await?.leaves_work() {}
         Ok(materializer.main)
     }

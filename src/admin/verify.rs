@@ -133,7 +133,7 @@ impl Verifier<'_> {
                 &State { offsets: range.start.clone(), epoch: range.epoch, ..State::default() },
             )
             .await?;
-        let copy = refold.fold_changelog(copy, log.clone(), cut).await?;
+        let copy = refold.fold_changelog(copy, self.main.clone(), log.clone(), cut).await?;
         let is_complete = began_empty(self.main)? && range.start.is_empty();
         let claim = if is_complete {
             "the table agrees with its changelog"

@@ -88,7 +88,7 @@ impl From<Outcome<Loaded>> for Response {
 
 #[async_trait]
 pub trait Catalog: Send + Sync {
-    /// Tells this catalog from a copy of it. It names no host, since workers may reach one catalog under several.
+    /// Tells this catalog from a copy of it.
     fn identity(&self) -> String;
     /// `known` is returned as it is where the table has not changed since.
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>>;

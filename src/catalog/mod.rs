@@ -5,6 +5,7 @@
 //! really happened. The only files deleted here are metadata files that have left the log after a confirmed commit.
 
 mod glue;
+mod identity;
 mod interface;
 pub mod metadata_file;
 pub mod mirror;

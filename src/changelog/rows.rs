@@ -19,7 +19,7 @@ pub const TIMESTAMP: &str = "_frazil_timestamp";
 pub const STORED_AT: &str = "_frazil_stored_at";
 pub const OFFSET: &str = "_frazil_offset";
 
-const FACTS: [(MetadataColumn, &str); 6] = [
+const METADATA_COLUMNS: [(MetadataColumn, &str); 6] = [
     (MetadataColumn::Op, "_frazil_op"),
     (MetadataColumn::Topic, "_frazil_topic"),
     (MetadataColumn::Partition, "_frazil_partition"),
@@ -37,8 +37,8 @@ pub fn source_name(stored: &str) -> Option<&str> {
     stored.strip_prefix(ESCAPE).or((!stored.starts_with(PREFIX)).then_some(stored))
 }
 
-pub fn fact_kind(fact: MetadataColumn) -> ColumnType {
-    match fact {
+pub fn metadata_type(column: MetadataColumn) -> ColumnType {
+    match column {
         MetadataColumn::Op | MetadataColumn::Topic => ColumnType::String,
         MetadataColumn::Partition => ColumnType::Int,
         MetadataColumn::Offset => ColumnType::Long,
@@ -46,7 +46,7 @@ pub fn fact_kind(fact: MetadataColumn) -> ColumnType {
     }
 }
 
-pub fn fact_array(fact: MetadataColumn, events: &[Event]) -> ArrayRef {
+pub fn metadata_array(column: MetadataColumn, events: &[Event]) -> ArrayRef {
     let times = |time: fn(&Event) -> Option<i64>| {
         Arc::new(
             events
@@ -56,7 +56,7 @@ pub fn fact_array(fact: MetadataColumn, events: &[Event]) -> ArrayRef {
                 .with_timezone("+00:00"),
         )
     };
-    match fact {
+    match column {
         MetadataColumn::Op => Arc::new(StringArray::from_iter_values(events.iter().map(|event| event.op.code()))),
         MetadataColumn::Topic => Arc::new(StringArray::from_iter_values(events.iter().map(|event| &event.at.topic))),
         MetadataColumn::Partition => {
@@ -75,9 +75,9 @@ pub fn event_columns() -> Vec<Column> {
         ("_frazil_run", ColumnType::Long),
         ("_frazil_unavailable", ColumnType::String),
     ];
-    FACTS
+    METADATA_COLUMNS
         .into_iter()
-        .map(|(fact, name)| (name, fact_kind(fact)))
+        .map(|(column, name)| (name, metadata_type(column)))
         .chain(others)
         .map(|(name, kind)| Column::new(name, kind))
         .collect()
@@ -93,7 +93,7 @@ pub fn event_arrays(events: &[Event]) -> Vec<ArrayRef> {
             events.iter().map(|event| serde_json::to_string(event.unavailable.as_ref()?).ok()).collect::<StringArray>(),
         ),
     ];
-    FACTS.into_iter().map(|(fact, _)| fact_array(fact, events)).chain(others).collect()
+    METADATA_COLUMNS.into_iter().map(|(column, _)| metadata_array(column, events)).chain(others).collect()
 }
 
 pub fn parse_events(arrays: &[ArrayRef]) -> Result<Vec<Event>> {

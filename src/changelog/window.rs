@@ -71,7 +71,7 @@ impl Projection {
     }
 
     /// One batch of a cached file, as reading the file would give it.
-    fn of_fresh(&self, file: &CachedFile, arrays: &[ArrayRef], rows: usize) -> Result<Vec<ArrayRef>> {
+    fn of_cached(&self, file: &CachedFile, arrays: &[ArrayRef], rows: usize) -> Result<Vec<ArrayRef>> {
         let array = |wanted: &Column| match file.columns.iter().position(|own| own.id == wanted.id) {
             Some(at) => cast(&arrays[at], &wanted.kind, Unit::Micros),
             None => Ok(new_null_array(&wanted.kind.arrow_type(), rows)),
@@ -111,7 +111,7 @@ impl Window {
                 self.events.push(events[row].clone());
             }
             if self.events.len() > before {
-                self.batches.push(projection.of_fresh(file, arrays, events.len())?);
+                self.batches.push(projection.of_cached(file, arrays, events.len())?);
             }
             first = end;
         }

@@ -103,6 +103,11 @@ fn show(overview: &Overview, trends: &Trends) -> Result<()> {
         .iter()
         .flat_map(|status| status.publications.iter().flat_map(|own| own.lines(&status.name)))
         .try_for_each(print)?;
+    if statuses.iter().any(|status| status.state.is_none()) {
+        print(
+            "A state of \"-\" is unknown: no worker that runs, or has stopped the table, reports to this --state-dir.",
+        )?;
+    }
     for Unloadable { table, error } in unloadable {
         print(safe_line(&format!("{table} cannot be loaded: {error}")))?;
     }

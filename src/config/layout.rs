@@ -165,14 +165,23 @@ pub struct SinkLayout {
     pub added: Vec<AddedColumn>,
     pub topic_rewrites: Vec<Rewrite>,
     pub ignore_case: bool,
-    /// Whether the table gains the columns that it lacks.
-    pub evolve: bool,
+    pub evolve: NewFields,
+}
+
+/// What becomes of the fields for which a table has no column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NewFields {
+    Added,
+    LeftOut,
+    /// Nobody has said whether they are wanted, so the table stops.
+    Refused,
 }
 
 impl SinkLayout {
     pub fn read(section: &mut Section) -> Result<Option<Self>> {
         let rows = section.choice("rows", &[("record", RowSource::Record), ("unwrapped", RowSource::Unwrapped)])?;
         let deletes = [("apply", OnDelete::Apply), ("write", OnDelete::Write), ("skip", OnDelete::Skip)];
+        let new_fields = [("true", NewFields::Added), ("false", NewFields::LeftOut), ("stop", NewFields::Refused)];
         let is_set = !section.is_empty();
         let layout = Self {
             rows: rows.unwrap_or(RowSource::Record),
@@ -181,7 +190,7 @@ impl SinkLayout {
             added: section.parsed_list("added", AddedColumn::parse)?.unwrap_or_default(),
             topic_rewrites: section.parsed_list("topic_rewrites", Rewrite::parse)?.unwrap_or_default(),
             ignore_case: section.flag("ignore_case")?.unwrap_or(false),
-            evolve: section.flag("evolve")?.unwrap_or(true),
+            evolve: section.choice("evolve", &new_fields)?.unwrap_or(NewFields::Added),
         };
         match rows {
             None if is_set => Err(section.invalid("rows", "a layout needs it, as \"record\" or \"unwrapped\"")),

@@ -41,7 +41,9 @@ pub use self::access::Access;
 pub use self::api::{ApiSettings, Listen};
 pub use self::document::{Document, merge};
 pub use self::exclude::Exclusions;
-pub use self::layout::{AddedColumn, Fact, OnDelete, Rewrite, RowSource, SinkLayout, rewritten, whole_match};
+pub use self::layout::{
+    AddedColumn, Fact, NewFields, OnDelete, Rewrite, RowSource, SinkLayout, rewritten, whole_match,
+};
 pub use self::maintenance::MaintenanceSettings;
 pub use self::memory::{SMALLEST_KEPT_LIMIT, Shares};
 pub use self::mirrors::MirrorSettings;
@@ -225,6 +227,7 @@ impl Config {
                 uri: None,
                 name: "frazil".into(),
                 warehouse: None,
+                known_as: None,
                 properties: Properties::new(),
                 access: access::Access::All,
             },

@@ -42,6 +42,8 @@ pub struct CatalogSettings {
     pub uri: Option<String>,
     pub name: String,
     pub warehouse: Option<String>,
+    /// What the tables' owner files call this catalog, where it is reached under another address here.
+    pub known_as: Option<String>,
     pub properties: Properties,
     /// Limited where a connector posted to the API names its own catalog, whose answers are then not trusted either.
     pub access: access::Access,
@@ -103,6 +105,7 @@ pub fn read_catalog(section: &mut Section) -> Result<CatalogSettings> {
         uri,
         name,
         warehouse: section.text("warehouse")?,
+        known_as: section.text("known_as")?,
         properties: section.pairs("properties")?,
         access: access::Access::All,
     })

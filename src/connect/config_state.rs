@@ -17,7 +17,7 @@ const RETRY: &str = "retry/";
 
 pub enum Change {
     Configure(Properties),
-    Aim(Target),
+    SetTarget(Target),
     Restart { only_failed: bool },
     Delete,
 }
@@ -27,7 +27,7 @@ impl Change {
         let key = |kind: &str| format!("{kind}{name}");
         match self {
             Self::Configure(properties) => vec![(key(CONFIG), Some(json!(properties).to_string()))],
-            Self::Aim(target) => vec![(key(STATE), Some(json!(target).to_string()))],
+            Self::SetTarget(target) => vec![(key(STATE), Some(json!(target).to_string()))],
             // The record's offset is what tells one request from the next.
             Self::Restart { only_failed } => vec![(key(if *only_failed { RETRY } else { RESTART }), Some("{}".into()))],
             Self::Delete => [CONFIG, STATE, RESTART, RETRY].into_iter().map(|kind| (key(kind), None)).collect(),
@@ -38,7 +38,7 @@ impl Change {
     pub fn apply(self, desired: &mut DesiredState) {
         match self {
             Self::Configure(properties) => desired.properties = properties,
-            Self::Aim(target) => desired.target = target,
+            Self::SetTarget(target) => desired.target = target,
             Self::Restart { only_failed: false } => desired.restarts += 1,
             Self::Restart { only_failed: true } => desired.retries += 1,
             Self::Delete => desired.target = Target::Stopped,
@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn an_update_keeps_the_pause() {
-        let desired_states = after(&[configure("old"), Change::Aim(Target::Paused), configure("new")]).desired_states();
+        let desired_states =
+            after(&[configure("old"), Change::SetTarget(Target::Paused), configure("new")]).desired_states();
         assert_eq!(
             (desired_states["a/b"].target, desired_states["a/b"].properties["topics"].as_str()),
             (Target::Paused, "new")
@@ -106,8 +107,8 @@ mod tests {
     #[test]
     fn a_deleted_connector_leaves_nothing() {
         let restart = Change::Restart { only_failed: false };
-        assert!(after(&[configure("t"), Change::Aim(Target::Paused), restart, Change::Delete]).0.is_empty());
-        assert!(after(&[Change::Aim(Target::Paused)]).desired_states().is_empty());
+        assert!(after(&[configure("t"), Change::SetTarget(Target::Paused), restart, Change::Delete]).0.is_empty());
+        assert!(after(&[Change::SetTarget(Target::Paused)]).desired_states().is_empty());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::BooleanArray;
 
 use crate::change::{ChangeBatch, Column, ColumnType, Op, RecordFormat};
-use crate::changelog::rows::{fact_array, fact_kind};
+use crate::changelog::rows::{metadata_array, metadata_type};
 use crate::config::{DELETED_COLUMN, MetadataColumn, Mode, TableSettings};
 use crate::error::{Error, Result};
 use crate::table::profile::Profile;
@@ -21,8 +21,10 @@ pub fn add_extra_columns(batch: &mut ChangeBatch, settings: &TableSettings, prof
                 .filter(|fact| !settings.metadata_columns.contains(fact)),
         );
     }
-    let mut extras: Vec<_> =
-        facts.into_iter().map(|fact| (fact.column_name(), fact_kind(fact), fact_array(fact, &batch.events))).collect();
+    let mut extras: Vec<_> = facts
+        .into_iter()
+        .map(|fact| (fact.column_name(), metadata_type(fact), metadata_array(fact, &batch.events)))
+        .collect();
     if settings.soft_deletes && profile.mode == Mode::Upsert {
         let deleted: BooleanArray = batch.events.iter().map(|event| Some(!event.op.writes_row())).collect();
         extras.push((DELETED_COLUMN, ColumnType::Boolean, Arc::new(deleted)));

@@ -31,7 +31,7 @@ pub use self::previous_sink::{PreviousSink, TakenTable, TakeoverStart, marks, ow
 use crate::catalog::Catalog;
 use crate::change::{ChangeBatch, Column, RecordFormat};
 use crate::changelog::{self, CachedFile};
-use crate::config::{Config, Mode, Start, TableName, TableSettings};
+use crate::config::{Config, Mode, NewFields, Start, TableName, TableSettings};
 use crate::decode::Options;
 use crate::error::{Error, Result};
 use crate::source::Source;
@@ -366,11 +366,18 @@ impl Coordinator {
     }
 
     fn keep_known_columns(&mut self, batches: &mut [ChangeBatch]) -> Result<()> {
-        let is_fixed = self.settings.layout.as_ref().is_some_and(|layout| !layout.evolve);
-        let Some(main) = self.main.as_ref().filter(|_| is_fixed) else { return Ok(()) };
+        let new_fields = self.settings.layout.as_ref().map_or(NewFields::Added, |layout| layout.evolve);
+        let Some(main) = self.main.as_ref().filter(|_| new_fields != NewFields::Added) else { return Ok(()) };
         let columns = Evolution::new(main.columns()?, &self.settings.renamed).columns;
         for batch in batches {
             for path in layout::keep_known_columns(batch, &columns)? {
+                if new_fields == NewFields::Refused {
+                    return Err(Error::stop(format!(
+                        "its records have the field {path:?}, and it has no such column; set \
+                         iceberg.tables.evolve-schema-enabled (or `layout.evolve`) to true to add such columns, or to \
+                         false to leave their values out"
+                    )));
+                }
                 if self.left_out.insert(path.clone()) {
                     tracing::warn!(table = %self.name,
                         "table {}: it has no column {path:?}, and its schema may not evolve, so those values are left out",

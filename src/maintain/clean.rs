@@ -11,6 +11,7 @@ use super::work::{Effort, Work};
 use super::{orphans, retention};
 use crate::config::MaintenanceSettings;
 use crate::error::Result;
+use crate::stored_state;
 use crate::table::{Table, profile};
 
 /// Nobody uses time travel on internal tables, so their snapshots only have to outlast a read.
@@ -72,10 +73,22 @@ pub async fn bound_metadata(table: &mut Table) -> Result<()> {
     let own = &table.settings().maintenance;
     let is_changelog = table.metadata().properties().contains_key(profile::CHANGELOG_OF);
     let settings = if is_changelog { internal_retention(own) } else { own.clone() };
+    expire_if_large(table, &settings).await
+}
+
+/// The same for the state tables of `main`, which this has to load.
+pub async fn bound_state_metadata(main: &Table) -> Result<()> {
+    for mut table in stored_state::tables_of(main).await? {
+        expire_if_large(&mut table, &internal_retention(&main.settings().maintenance)).await?;
+    }
+    Ok(())
+}
+
+async fn expire_if_large(table: &mut Table, settings: &MaintenanceSettings) -> Result<()> {
     let is_large = settings.yields_to_size && retention::is_overfull(table.metadata());
-    if !is_large || !allows(table, settings.expire) || expire::due(table, &settings).is_empty() {
+    if !is_large || !allows(table, settings.expire) || expire::due(table, settings).is_empty() {
         return Ok(());
     }
     table.check_owner().await?;
-    expire::expire(table, &|table| expire::due(table, &settings), &Mutex::default(), &mut Work::default()).await
+    expire::expire(table, &|table| expire::due(table, settings), &Mutex::default(), &mut Work::default()).await
 }

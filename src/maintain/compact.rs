@@ -37,9 +37,15 @@ pub struct Compaction {
 
 /// Which files' deletes must be read. A file of position deletes can span its partition, whose other files then need
 /// theirs again.
-fn is_involved(entry: &Entry, inputs: &HashSet<&str>, scopes: &HashSet<&PartitionKey>, format: DeleteFormat) -> bool {
+fn is_involved(
+    entry: &Entry,
+    inputs: &HashSet<&str>,
+    partitions: &HashSet<&PartitionKey>,
+    format: DeleteFormat,
+) -> bool {
     inputs.contains(entry.path())
-        || (matches!(format, DeleteFormat::Position | DeleteFormat::Vector) && scopes.contains(&entry.partition_key))
+        || (matches!(format, DeleteFormat::Position | DeleteFormat::Vector)
+            && partitions.contains(&entry.partition_key))
 }
 
 /// Whether a partition's rows change their order on the way, so that each one's origin must be remembered.
@@ -60,9 +66,9 @@ impl Compaction {
         groups: &[Vec<Arc<Entry>>],
         budget_bytes: usize,
     ) -> Result<Self> {
-        let (paths, scopes) = groups.iter().flatten().map(|entry| (entry.path(), &entry.partition_key)).unzip();
+        let (paths, partitions) = groups.iter().flatten().map(|entry| (entry.path(), &entry.partition_key)).unzip();
         let mut live = LiveRows::default();
-        live.advance_some(table, &table.contents().await?, &|entry| is_involved(entry, &paths, &scopes, format))
+        live.advance_some(table, &table.contents().await?, &|entry| is_involved(entry, &paths, &partitions, format))
             .await?;
         let columns = table.columns()?;
         let has_own_order = !settings.sort_by.is_empty() || !settings.zorder_by.is_empty();
@@ -119,8 +125,9 @@ impl Compaction {
     /// over.
     async fn edit(&mut self, table: &Table) -> Result<Option<Edit>> {
         let contents = table.contents().await?;
-        let (paths, scopes) = self.inputs.values().map(|file| (file.entry.path(), &file.entry.partition_key)).unzip();
-        self.live.advance_some(table, &contents, &|entry| is_involved(entry, &paths, &scopes, self.format)).await?;
+        let (paths, partitions) =
+            self.inputs.values().map(|file| (file.entry.path(), &file.entry.partition_key)).unzip();
+        self.live.advance_some(table, &contents, &|entry| is_involved(entry, &paths, &partitions, self.format)).await?;
         let is_rolled_back = table.head().is_none_or(|head| head.sequence_number() < self.sequence);
         if is_rolled_back
             || !self.inputs.keys().all(|slot| self.live.files.contains_key(slot))
@@ -251,7 +258,7 @@ pub fn choose(
     for partition_key in
         outline.files.values().map(|file| &file.entry.partition_key).filter(|partition_key| seen.insert(*partition_key))
     {
-        let slots = outline.in_scope(partition_key);
+        let slots = outline.in_partition(partition_key);
         let facts = |slot: &Slot| FileFacts {
             rows: outline.files[slot].entry.rows(),
             dead: dead.get(slot).copied().unwrap_or(0),

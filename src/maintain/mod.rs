@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-pub use self::clean::bound_metadata;
+pub use self::clean::{bound_metadata, bound_state_metadata};
 use self::clean::{clean, internal_retention};
 use self::compact::Compaction;
 use self::plan::Thresholds;
@@ -46,7 +46,7 @@ pub struct Maintainer {
     /// Shared with the materializer of this process, if there is one.
     commit_lock: Arc<Mutex<()>>,
     /// The snapshot at which there was nothing left to compact.
-    settled: Option<(Option<i64>, Effort)>,
+    compacted_at: Option<(Option<i64>, Effort)>,
     orphans_ms: Option<i64>,
     /// When the owner file was last brought up to date, and to which metadata file.
     owner: Option<(i64, String)>,
@@ -54,7 +54,7 @@ pub struct Maintainer {
 
 impl Maintainer {
     pub fn new(table: Table, commit_lock: Arc<Mutex<()>>) -> Self {
-        Self { table, changelog: None, commit_lock, settled: None, orphans_ms: None, owner: None }
+        Self { table, changelog: None, commit_lock, compacted_at: None, orphans_ms: None, owner: None }
     }
 
     pub fn release_history(&mut self, allowed_bytes: usize) {
@@ -151,7 +151,7 @@ impl Maintainer {
         let head = |table: &Table| table.head().map(|head| head.snapshot_id());
         let mut holds_lock = format == DeleteFormat::Rewrite;
         for _ in 0..if effort.is_bounded() { 4 } else { 1000 } {
-            if self.settled == Some((head(&self.table), effort)) {
+            if self.compacted_at == Some((head(&self.table), effort)) {
                 break;
             }
             let mut live = LiveRows::outline(&self.table.contents().await?);
@@ -196,7 +196,7 @@ impl Maintainer {
             } else if !stats.scattered.is_empty() || !stats.dangling.is_empty() {
                 self.fold_positions(format, effort.thresholds(), work).await?;
             } else {
-                self.settled = Some((head(&self.table), effort));
+                self.compacted_at = Some((head(&self.table), effort));
             }
         }
         Ok(())

@@ -26,9 +26,9 @@ pub fn time_ms(event: &Event) -> i64 {
 /// Adds the event at `position` of a file to its partition's segments there.
 pub fn extend(segments: &mut Vec<Segment>, event: &Event, position: u32, row_bytes: usize, max_bytes: usize) {
     // The two rows of one update stay together.
-    let has_room =
+    let has_space =
         |segment: &Segment| segment.last == event.offset || (segment.rows < SEGMENT_ROWS && segment.bytes < max_bytes);
-    if !segments.last().is_some_and(has_room) {
+    if !segments.last().is_some_and(has_space) {
         segments.last_mut().map(|full| full.positions.optimize());
         let positions = roaring::RoaringBitmap::new();
         segments.push(Segment {

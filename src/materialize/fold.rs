@@ -102,10 +102,12 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
     let mut folded = Folded { changes: Vec::with_capacity(order.len()), ..Folded::default() };
     let mut places: HashMap<Key, usize> = HashMap::with_capacity(order.len());
     let is_one_partition = order.iter().all(|at| events[*at].at.partition == events[order[0]].at.partition);
-    let mut moved_from: Option<Prior> = None;
+    let mut moved_from: Option<(usize, Prior)> = None;
+    // A look at past events may have kept only one of an update's two rows.
+    let is_one_record = |a: usize, b: usize| events[a].offset == events[b].offset && events[a].at == events[b].at;
     for &at in order {
         let (event, key) = (&events[at], keys[at]);
-        let handed_over = moved_from.take();
+        let old_keys_row = moved_from.take().filter(|(before, _)| is_one_record(*before, at)).map(|(_, row)| row);
         // A replay can hold a partition back in the merge, so the order alone does not make the older event lose.
         let known = places.entry(key);
         let last = match &known {
@@ -117,7 +119,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         }) {
             continue;
         }
-        let keeps_key = event.op == Op::Before && keys.get(at + 1) == Some(&key);
+        let keeps_key = event.op == Op::Before && keys.get(at + 1) == Some(&key) && is_one_record(at, at + 1);
         if keeps_key
             || rules
                 .ranks
@@ -140,7 +142,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         if event.op.writes_row() {
             let lacking = event.unavailable().iter().filter_map(|name| rules.columns.get(name.as_str()).copied());
             let fills = lacking
-                .map(|column| (column, folded.sources(event, handed_over.as_ref().unwrap_or(&previous), column)))
+                .map(|column| (column, folded.sources(event, old_keys_row.as_ref().unwrap_or(&previous), column)))
                 .collect();
             folded.changes[place].row = Prior::Version(Version { event: at, fills });
             continue;
@@ -155,7 +157,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             None => folded.changes[place].reborn = true,
         }
         if event.op == Op::Before {
-            moved_from = Some(previous);
+            moved_from = Some((at, previous));
         } else if rules.notes_departures && (event.position.is_some() || is_one_partition) {
             let is_replay = rules.replayed_deletes.binary_search(&at).is_ok();
             if !is_replay || !folded.departed.contains_key(&event.position) {

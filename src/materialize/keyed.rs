@@ -23,7 +23,7 @@ use crate::changelog::Window;
 use crate::config::{DELETED_COLUMN, DeleteFormat, MetadataColumn, TableSettings};
 use crate::error::Result;
 use crate::safeguard::Safeguard;
-use crate::stored_state::positions;
+use crate::stored_state::positions::{self, LastEvent};
 use crate::table::delete_files::write_keys;
 use crate::table::{PartitionKey, TableWriter};
 
@@ -134,17 +134,8 @@ impl Round<'_> {
             TableSettings { soft_deletes: true, .. } => Deletes::KeepValues,
             _ => Deletes::RemoveRows,
         };
-        let trimmed_ms = self.changelog.state()?.trimmed_ms.filter(|_| Safeguard::LastPositions.holds());
-        if let Some(late) =
-            summary.as_ref().filter(|late| trimmed_ms >= Some(late.since_ms) && deletes != Deletes::ByVersion)
-        {
-            let trimmed = positions::last_events(self.table, &late.keys, late.since_ms, self.cut).await?;
-            selected.events.retain(|at| {
-                let event = &window.events[*at];
-                !trimmed
-                    .get(&keys[*at])
-                    .is_some_and(|last| last.at != event.at && event.source_order().is_older_than(&last.source_order))
-            });
+        if deletes != Deletes::ByVersion {
+            self.drop_older_than_trimmed(window, keys, &late, &mut selected.events).await?;
         }
         // An envelope's tombstone has no place in the source's order, and its delete has done its work.
         let counts = |event: &Event| {
@@ -164,6 +155,31 @@ impl Round<'_> {
         }
         keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
         Ok(order::merge(&window.events, kept_events.into_iter().chain(new..window.events.len())))
+    }
+
+    /// Takes out of `order` the events whose key has a newer one that the changelog has trimmed.
+    async fn drop_older_than_trimmed(
+        &self,
+        window: &Window,
+        keys: &[Key],
+        late: &[usize],
+        order: &mut Vec<usize>,
+    ) -> Result<()> {
+        let trimmed_ms = self.changelog.state()?.trimmed_ms.filter(|_| Safeguard::LastPositions.holds());
+        // A copy does not know how far each partition had got, so any old event may be a late one.
+        let suspects = if self.original.is_some() { order.as_slice() } else { late };
+        let time_ms = |at: &usize| window.events[*at].source_order().ts_ms;
+        let suspects = || suspects.iter().filter(|at| Some(time_ms(at)) <= trimmed_ms);
+        let Some(since_ms) = suspects().map(time_ms).min() else { return Ok(()) };
+        let wanted = suspects().map(|at| keys[*at]).collect();
+        let trimmed = positions::last_events(self.original.unwrap_or(self.table), &wanted, since_ms, self.cut).await?;
+        order.retain(|at| {
+            let event = &window.events[*at];
+            let is_newer =
+                |last: &LastEvent| last.at != event.at && event.source_order().is_older_than(&last.source_order);
+            !trimmed.get(&keys[*at]).is_some_and(is_newer)
+        });
+        Ok(())
     }
 
     async fn ranks(&mut self, window: &Window, keys: &[Key], truncated: &BTreeSet<&str>) -> Result<Option<Ranks>> {

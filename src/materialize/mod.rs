@@ -95,6 +95,7 @@ pub struct Materializer {
     pub main: Table,
     changelog: Option<Table>,
     until: Option<Offsets>,
+    original: Option<Table>,
     settings: Arc<TableSettings>,
     index: Option<KeyIndex>,
     index_budget: Arc<IndexBudget>,
@@ -108,9 +109,9 @@ pub struct Materializer {
 
 /// The columns that identify a row: the key's, or all of the source's.
 pub fn identity(columns: &[Column], key: &[String], settings: &TableSettings) -> Identity {
-    let is_fact = |column: &Column| settings.metadata_columns.iter().any(|fact| fact.column_name() == column.name);
+    let is_metadata = |column: &Column| settings.metadata_columns.iter().any(|fact| fact.column_name() == column.name);
     let places: Vec<usize> = (0..columns.len())
-        .filter(|at| if key.is_empty() { !is_fact(&columns[*at]) } else { key.contains(&columns[*at].name) })
+        .filter(|at| if key.is_empty() { !is_metadata(&columns[*at]) } else { key.contains(&columns[*at].name) })
         .collect();
     Identity { columns: places.iter().map(|at| columns[*at].clone()).collect(), places, is_key: !key.is_empty() }
 }
@@ -135,6 +136,7 @@ impl Materializer {
             main,
             changelog: None,
             until: None,
+            original: None,
             index: None,
             index_budget,
             row_ids: RowIds::default(),
@@ -145,8 +147,8 @@ impl Materializer {
     }
 
     /// Folds another table's changelog up to `until`, and changes nothing in it.
-    pub fn replaying(self, changelog: Table, until: Offsets) -> Self {
-        Self { changelog: Some(changelog), until: Some(until), ..self }
+    pub fn replaying(self, original: Table, changelog: Table, until: Offsets) -> Self {
+        Self { original: Some(original), changelog: Some(changelog), until: Some(until), ..self }
     }
 
     /// Takes the events that this process has just flushed from memory, and not from their files.
@@ -180,7 +182,10 @@ impl Materializer {
             && self.settings.renamed.keys().any(|old| changelog.schema().field_by_name(old).is_some())
         {
             let renamed = Evolution::new(changelog.columns()?, &self.settings.renamed);
-            return changelog.alter(&renamed, &self.settings, &|_| false).await.map(StepOutcome::from);
+            return match changelog.alter(&renamed, &self.settings, &|_| false).await? {
+                Altered::Inexact(column) => Err(fits_no_type(&column)),
+                altered => Ok(altered.into()),
+            };
         }
         self.changelog = Some(changelog.clone());
         // Starting a new changelog is the coordinator's job.
@@ -319,6 +324,7 @@ impl Materializer {
         let mut round = Round {
             table: &self.main,
             changelog,
+            original: self.original.as_ref(),
             contents: &contents,
             settings: &self.settings,
             profile,

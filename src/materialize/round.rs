@@ -19,6 +19,8 @@ use crate::table::{Contents, Edit, Table, Written};
 pub struct Round<'a> {
     pub table: &'a Table,
     pub changelog: &'a Table,
+    /// The table that the changelog belongs to, where `table` is only a copy of it.
+    pub original: Option<&'a Table>,
     pub contents: &'a Contents,
     pub settings: &'a TableSettings,
     pub profile: &'a Profile,

@@ -54,8 +54,8 @@ pub fn read(table: &TableName, records: &PackedRecords) {
     count(BYTES, table, records.byte_count() as u64);
 }
 
-pub fn dead_letters(table: &TableName, letters: u64) {
-    count(DEAD_LETTERS, table, letters);
+pub fn dead_letters(table: &TableName, records: u64) {
+    count(DEAD_LETTERS, table, records);
 }
 
 pub fn warnings(table: &TableName, cases: u64) {

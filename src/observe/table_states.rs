@@ -162,6 +162,10 @@ impl TableStates {
         });
     }
 
+    pub fn has_warned(&self, table: &TableName, warning: &str) -> bool {
+        self.tables().get(table).is_some_and(|entry| entry.warnings.contains_key(warning))
+    }
+
     pub fn current(&self) -> Vec<Report> {
         self.tables().iter().map(|(table, entry)| entry.report(table)).collect()
     }

@@ -149,6 +149,11 @@ impl MaterializeStage {
         if has_committed {
             // A failure is ignored here, since maintenance meets it too and reports it.
             let _ = crate::maintain::bound_metadata(&mut materializer.main).await;
+            // A state table's snapshots are small, so it is enough to look now and then.
+            let main = &materializer.main;
+            if main.metadata().last_sequence_number() % 32 == 0 && main.state().is_ok_and(|own| own.fold_id.is_some()) {
+                let _ = crate::maintain::bound_state_metadata(main).await;
+            }
         }
         outcome
     }

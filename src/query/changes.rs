@@ -5,7 +5,7 @@ use arrow::array::ArrayRef;
 use super::status::offsets_text;
 use super::time_travel::state_at;
 use crate::change::{Column, Event, Op, RecordFormat};
-use crate::changelog::rows::{fact_array, fact_kind};
+use crate::changelog::rows::{metadata_array, metadata_type};
 use crate::changelog::{self, Projection};
 use crate::config::MetadataColumn;
 use crate::coordinator::free_name;
@@ -59,7 +59,8 @@ impl ChangeFeed {
     }
 
     pub fn columns(&self) -> Vec<Column> {
-        let facts = FACTS.map(|fact| Column::new(free_name(fact.column_name(), &self.row_columns), fact_kind(fact)));
+        let facts =
+            FACTS.map(|fact| Column::new(free_name(fact.column_name(), &self.row_columns), metadata_type(fact)));
         facts.into_iter().chain(self.row_columns.iter().cloned()).collect()
     }
 
@@ -77,7 +78,7 @@ impl ChangeFeed {
         for file in changelog::files_in_order(&self.log).await?.iter().filter(|file| file.sequence > applied) {
             let mut reader = projection.open(&self.log, file, Selection::All).await?;
             while let Some((events, row)) = projection.next(&mut reader).await? {
-                let arrays: Vec<_> = FACTS.iter().map(|fact| fact_array(*fact, &events)).chain(row).collect();
+                let arrays: Vec<_> = FACTS.iter().map(|fact| metadata_array(*fact, &events)).chain(row).collect();
                 for (at, _) in events.iter().enumerate().filter(|(_, event)| self.is_wanted(event)) {
                     visit(&arrays, at)?;
                 }

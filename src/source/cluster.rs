@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use futures::executor::block_on;
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Offset as Logical, TopicPartitionList};
@@ -156,6 +158,16 @@ impl Cluster {
             std::thread::sleep(Duration::from_millis(100));
             topics = self.with_ranges(topics)?;
         }
+    }
+
+    /// Whether Kafka may have removed records from the middle of any of these topics. So it may if it will not say.
+    pub fn may_be_compacted(&self, names: &[&str]) -> Result<bool> {
+        let admin: AdminClient<Context> = self.client.create(&[], &[])?;
+        let topics: Vec<_> = names.iter().map(|name| ResourceSpecifier::Topic(name)).collect();
+        let described = block_on(admin.describe_configs(&topics, &AdminOptions::new().request_timeout(Some(TIMEOUT))));
+        let policies =
+            described.iter().flatten().flatten().filter_map(|own| own.get("cleanup.policy")?.value.as_deref());
+        Ok(policies.filter(|policy| !policy.contains("compact")).count() < names.len())
     }
 
     fn offsets_at(&self, partitions: &[TopicPartition], place: Logical) -> Result<Offsets> {

@@ -22,7 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// How long a table with a full inbox may hold up the others. Pausing its partitions discards what is prefetched, so it
 /// is not done at once.
-const TIMEOUT: Duration = Duration::from_secs(1);
+const PAUSE_AFTER: Duration = Duration::from_secs(1);
 const PROBE_AFTER: Duration = Duration::from_secs(2);
 /// What librdkafka keeps beside a message's own bytes.
 const BYTES_PER_MESSAGE: usize = 400;
@@ -197,7 +197,7 @@ impl Fetcher {
             self.full_since = None;
             return self.all().next().is_some_and(|partition| partition.reading.outbox.are_all_full());
         }
-        if self.full_since.get_or_insert_with(Instant::now).elapsed() < TIMEOUT {
+        if self.full_since.get_or_insert_with(Instant::now).elapsed() < PAUSE_AFTER {
             return true;
         }
         let paused = partition_list(self.all().filter(is_full).map(|partition| {

@@ -102,6 +102,14 @@ impl Input {
         }
     }
 
+    /// A dump does not say how its topics were kept.
+    pub async fn may_be_compacted(&self) -> Result<bool> {
+        let Self::Kafka(kafka) = self else { return Ok(true) };
+        let (cluster, view) = (kafka.cluster.clone(), kafka.view().borrow().clone());
+        let ask = move || cluster.may_be_compacted(&view.topics.keys().map(AsRef::as_ref).collect::<Vec<_>>());
+        tokio::task::spawn_blocking(ask).await?
+    }
+
     pub async fn close(self) -> Result<()> {
         match self {
             Self::Dump(dump) => dump.flaw.clone().map_or(Ok(()), Err),

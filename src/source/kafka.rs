@@ -22,7 +22,7 @@ const RANGES_EVERY: Duration = Duration::from_secs(1);
 const TOPICS_EVERY: Duration = Duration::from_secs(5);
 
 pub struct KafkaSource {
-    cluster: Arc<Cluster>,
+    pub(super) cluster: Arc<Cluster>,
     view: watch::Receiver<Arc<View>>,
     commands: mpsc::Sender<Command>,
     notes: mpsc::Sender<MemberCommand>,

@@ -69,10 +69,10 @@ pub async fn read_keys(table: &Table, delete: &Entry, pass: Pass, keys: &mut Del
 /// A hash anti-join: the positions of a data file that equality deletes remove.
 pub async fn probe(table: &Table, data: &Entry, keys: &DeletedKeys) -> Result<RoaringBitmap> {
     let mut deleted = RoaringBitmap::new();
-    for (ids, by_scope) in keys {
+    for (ids, by_partition) in keys {
         let sets: Vec<_> = [None, Some(data.partition_key.clone())]
             .iter()
-            .filter_map(|partition_key| by_scope.get(partition_key))
+            .filter_map(|partition_key| by_partition.get(partition_key))
             .collect();
         let mut reader = FileReader::open(table, data, &equality_columns(table, ids)?, Selection::All).await?;
         let mut positions = 0..;

@@ -43,7 +43,7 @@ pub struct LiveRows {
     pub files: BTreeMap<Slot, LiveFile>,
     pub deletes: Vec<Arc<Entry>>,
     slots: HashMap<String, Slot>,
-    by_scope: HashMap<PartitionKey, Vec<Slot>>,
+    by_partition: HashMap<PartitionKey, Vec<Slot>>,
     next_slot: u32,
 }
 
@@ -65,8 +65,8 @@ impl LiveRows {
         self.advance_some(table, contents, &|_| true).await
     }
 
-    pub fn in_scope(&self, partition_key: &PartitionKey) -> &[Slot] {
-        self.by_scope.get(partition_key).map_or(&[], Vec::as_slice)
+    pub fn in_partition(&self, partition_key: &PartitionKey) -> &[Slot] {
+        self.by_partition.get(partition_key).map_or(&[], Vec::as_slice)
     }
 
     /// Applies the caller's own commit without reading its delete files, since the caller knows the positions.
@@ -85,7 +85,7 @@ impl LiveRows {
     /// Returns the slots of the files that are new.
     fn set_files(&mut self, data: Vec<Arc<Entry>>) -> BTreeSet<Slot> {
         let (mut before, mut added) = (std::mem::take(&mut self.files), BTreeSet::new());
-        self.by_scope.clear();
+        self.by_partition.clear();
         for entry in data {
             let known = self.slot_of(entry.path()).and_then(|slot| before.remove_entry(&slot));
             let (slot, deleted) = match known.filter(|(_, file)| file.entry.sequence == entry.sequence) {
@@ -97,7 +97,7 @@ impl LiveRows {
                     (Slot(self.next_slot), RoaringBitmap::new())
                 }
             };
-            self.by_scope.entry(entry.partition_key.clone()).or_default().push(slot);
+            self.by_partition.entry(entry.partition_key.clone()).or_default().push(slot);
             self.files.insert(slot, LiveFile { entry, deleted });
         }
         for gone in before.values() {
@@ -112,7 +112,7 @@ impl LiveRows {
         let mut slots = match delete.target() {
             Some(path) if !is_equality => self.slot_of(&path).into_iter().collect(),
             _ if is_equality && is_global(table, delete) => self.files.keys().copied().collect(),
-            _ => self.in_scope(&delete.partition_key).to_vec(),
+            _ => self.in_partition(&delete.partition_key).to_vec(),
         };
         slots.retain(|slot| self.files[slot].entry.sequence + i64::from(is_equality) <= delete.sequence);
         slots

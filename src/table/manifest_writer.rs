@@ -148,9 +148,9 @@ impl ManifestWriter<'_> {
         entries: &[ManifestEntry],
     ) -> Result<ManifestFile> {
         // The crate's writers want its own kind of storage, so they write to memory and the bytes go to ours.
-        let refold = FileIO::new_with_memory();
+        let in_memory = FileIO::new_with_memory();
         let builder = ManifestWriterBuilder::new(
-            refold.new_output("memory:/manifest")?,
+            in_memory.new_output("memory:/manifest")?,
             Some(self.snapshot_id),
             self.schema.clone(),
             super::avro_names::spec_to_write(spec)?,
@@ -177,7 +177,10 @@ impl ManifestWriter<'_> {
         }
         let mut manifest = writer.write_manifest_file().await?;
         manifest.manifest_path = format!("{}/{}-m0.avro", metadata_directory(self.table.metadata()), clock::new_uuid());
-        self.table.store().write(&manifest.manifest_path, refold.new_input("memory:/manifest")?.read().await?).await?;
+        self.table
+            .store()
+            .write(&manifest.manifest_path, in_memory.new_input("memory:/manifest")?.read().await?)
+            .await?;
         Ok(manifest)
     }
 
@@ -186,9 +189,9 @@ impl ManifestWriter<'_> {
         fresh: Vec<(ManifestFile, Vec<ManifestEntry>)>,
         kept: &[&(ManifestFile, Entries)],
     ) -> Result<SnapshotFiles> {
-        let (metadata, refold) = (self.table.metadata(), FileIO::new_with_memory());
+        let (metadata, in_memory) = (self.table.metadata(), FileIO::new_with_memory());
         let (output, parent) =
-            (refold.new_output("memory:/list")?.writer().await?, self.table.head().map(|head| head.snapshot_id()));
+            (in_memory.new_output("memory:/list")?.writer().await?, self.table.head().map(|head| head.snapshot_id()));
         let mut writer = match self.table.is_version_3() {
             true => {
                 ManifestListWriter::v3(output, self.snapshot_id, parent, self.sequence, Some(metadata.next_row_id()))
@@ -200,7 +203,7 @@ impl ManifestWriter<'_> {
         )?;
         let assigned_rows = writer.next_row_id().map_or(0, |next| next - metadata.next_row_id());
         writer.close().await?;
-        let bytes = refold.new_input("memory:/list")?.read().await?;
+        let bytes = in_memory.new_input("memory:/list")?.read().await?;
         let manifest_list =
             format!("{}/snap-{}-{}.avro", metadata_directory(metadata), self.snapshot_id, clock::new_uuid());
         self.table.store().write(&manifest_list, bytes.clone()).await?;

@@ -94,8 +94,9 @@ impl Table {
         let claim = format!("`frazil claim {}`", self.name);
         if let Some(owner) = catalog.filter(|owner| *owner != self.catalog.identity()) {
             return Err(Error::stop(format!(
-                "it lies at {} and belongs to {owner}, of which {} seems to be a copy; writing through both would destroy \
-                 it. If the other is no longer used, run {claim}",
+                "it lies at {} and belongs to {owner:?}, of which {:?} seems to be a copy; writing through both \
+                 would destroy it. If the other is no longer used, run {claim}; if they are one catalog under two \
+                 addresses, set catalog.known_as = {owner:?}",
                 self.metadata().location(),
                 self.catalog.identity()
             )));

@@ -135,13 +135,13 @@ impl FileReader {
         let mut roots: Vec<usize> = places.iter().flatten().copied().collect();
         roots.sort_unstable();
         roots.dedup();
-        let origin = |(column, place): (&Column, Option<usize>)| match place
+        let source = |(column, place): (&Column, Option<usize>)| match place
             .and_then(|place| roots.binary_search(&place).ok())
         {
             Some(at) => Ok((column.clone(), ColumnSource::File(at))),
             None => Ok((column.clone(), ColumnSource::Constant(constant(table, entry, column)?))),
         };
-        let columns = columns.iter().zip(places).map(origin).collect::<Result<_>>()?;
+        let columns = columns.iter().zip(places).map(source).collect::<Result<_>>()?;
 
         let (rows, mask) = (
             metadata.metadata().file_metadata().num_rows(),
@@ -179,7 +179,7 @@ impl FileReader {
 
     /// Whether the file has none of the columns.
     pub fn reads_nothing(&self) -> bool {
-        self.columns.iter().all(|(_, origin)| matches!(origin, ColumnSource::Constant(_)))
+        self.columns.iter().all(|(_, source)| matches!(source, ColumnSource::Constant(_)))
     }
 
     /// The next rows: one array for each column asked for.
@@ -188,7 +188,7 @@ impl FileReader {
         else {
             return Ok(None);
         };
-        let array = |(column, origin): &(Column, ColumnSource)| match origin {
+        let array = |(column, source): &(Column, ColumnSource)| match source {
             ColumnSource::File(at) => cast(batch.column(*at), &column.kind, Unit::Micros)
                 .map_err(|error| error.at(format!("{}: column {:?}", self.path, column.name))),
             ColumnSource::Constant(value) if value.is_null(0) => {

@@ -1,9 +1,12 @@
 """Which topics are read, in which encodings, and what becomes of a bad record."""
 
+import shlex
+
 import pytest
 from confluent_kafka.admin import NewPartitions
 
 from bed import readers
+from bed.cache import CHECKOUT
 from bed.jobs.feed import Feed, follow
 from bed.sources.orders import SCHEMALESS_COLUMNS, Encoder, assert_same_rows
 from bed.stream.encoding import ENCODINGS
@@ -19,6 +22,21 @@ def test_flags_alone_suffice_and_the_encoding_is_recognised(kafka, feed, frazil,
     got, expected = readers.read_pyiceberg(frazil.location(feed.table)), feed.orders.table()
     columns = SCHEMALESS_COLUMNS if encoding == "schemaless" else expected.column_names
     assert_same_rows(got.select(columns), expected.select(columns))
+
+
+def test_the_readmes_commands_for_real_brokers(kafka, frazil):
+    lines = [line for line in (CHECKOUT / "README.md").read_text().splitlines() if line.startswith("frazil ")]
+    commands = [shlex.split(line.replace("localhost:9092", kafka.brokers), comments=True)[1:] for line in lines]
+    check, run, status, scan = commands
+    kafka.send(kafka.create_topic("shop.public.orders"), [(None, b'{"item": "oats"}')])
+    frazil.warehouse = frazil.state_dir = None
+
+    assert "shop_public.orders" in frazil.call(*check).stdout
+    worker = frazil.start(*run[1:])
+    worker.wait_until(lambda: frazil.offsets("shop_public.orders", "shop.public.orders"), "a commit")
+    assert "running" in frazil.call(*status).stdout
+    assert "oats" in frazil.call(*scan).stdout
+    assert worker.stop() == 0, worker.output()
 
 
 def test_a_regex_matches_whole_names_and_topics_made_later(kafka, frazil):

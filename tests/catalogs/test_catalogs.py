@@ -1,6 +1,7 @@
 """The main job on each kind of catalog, read back through PyIceberg's client for that catalog."""
 
 import json
+import re
 
 import pytest
 from pyiceberg.catalog.glue import GlueCatalog
@@ -90,6 +91,17 @@ def test_a_copy_of_a_postgres_catalog_does_not_own_the_tables(shop, on_postgres,
     assert "belongs to" in shop.frazil.call("maintain", *flags, status=1).stderr
     shop.sync()
     shop.catalog = on_postgres()
+    shop.assert_exact()
+
+
+def test_a_catalog_at_another_address_is_a_copy_until_the_user_says_otherwise(shop, rest, s3, serve):
+    shop.use(rest.client(shop.name), type="rest", uri=rest.url, warehouse=shop.name, properties=s3.properties())
+    shop.sync()
+    elsewhere = f"--set=catalog.uri={serve(forward(rest.url)).url}"
+    refusal = shop.frazil.call("maintain", shop.table, elsewhere, status=1).stderr
+    [name] = set(re.findall(r'catalog.known_as = "([^"]+)"', refusal))
+    shop.frazil.call("maintain", shop.table, elsewhere, f"--set=catalog.known_as={name}")
+    shop.sync()
     shop.assert_exact()
 
 

@@ -167,6 +167,15 @@ def test_a_missing_table_is_created_only_if_allowed(sink):
     assert sink.catalog().list_namespaces() == []
 
 
+def test_a_field_that_the_table_lacks_stops_it_until_the_connector_says_what_to_do(sink):
+    sink.create(id=pa.int64())
+    assert "evolve-schema-enabled" in sink.run(transforms(unwrap={}), status=1).stderr
+    assert sink.rows() == []
+    sink.run(transforms(unwrap={}) | {"iceberg.tables.evolve-schema-enabled": "true"})
+    assert set(sink.table().schema().column_names) == set(COLUMNS.names)
+    assert sink.rows()
+
+
 @pytest.mark.parametrize("evolves", [False, True])
 def test_a_table_of_ones_own_keeps_its_types_and_spec(sink, evolves):
     sink.create(id=pa.int64(), SKU=pa.string(), due=pa.date32())

@@ -38,6 +38,13 @@ def test_the_demo_runs_twice(tmp_path):
         check_demo(binary(), tmp_path)
 
 
+def test_the_binary_brings_its_allocators_settings(frazil):
+    frazil.env = {"MALLOC_CONF": "stats_print:true"}
+    settings = frazil.call("status").stderr
+    assert "opt.narenas: 1\n" in settings
+    assert "opt.dirty_decay_ms: 500 " in settings
+
+
 def from_checkout(_scratch, _target):
     return ["--path", CHECKOUT]
 

@@ -152,3 +152,4 @@ def test_a_late_event_loses_to_a_newer_one_that_was_trimmed(sink, source, items,
         expire_and_clean_every_table(sink)
     sink.feed(late)
     assert sink.column("v", ITEMS) == {2: "late", 3: "first"} | ({1: "newer"} if newer == "update" else {})
+    sink.frazil.call("verify", ITEMS)

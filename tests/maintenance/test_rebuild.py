@@ -97,3 +97,26 @@ def test_the_remedies_that_the_message_names_work(sink, source, kafka, mishap, r
     frazil.run("--until-idle")
     missed = {1: "a"} if remedy == "accept_gap" else {}
     assert sink.column("v", table) == missed | {2: "b2", 3: "c2", 4: "d"}
+
+
+def test_no_snapshot_makes_up_for_softly_deleted_rows(sink, source):
+    sink.set(soft_deletes=True)
+    sink.feed(snapshot(source, {1: "a", 2: "b"}), source.delete(id=1))
+    source.advance()
+    sink.feed(snapshot(source, {2: "b", 3: "c"}))
+    assert_mentions(rebuild(sink, lost=3, status=1), "past rows", "--accept-loss")
+    assert list(sink.column("v")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+@pytest.mark.parametrize("mode", ["append", "upsert"])
+def test_a_compacted_topic_may_lack_past_rows_and_toast_values(sink, source, kafka, mode, policy):
+    source.name = f"{mode}_{policy}"
+    source.topic = kafka.create_topic(f"kept.public.{source.name}", config={"cleanup.policy": policy})
+    frazil = sink.configure(kafka={"brokers": kafka.brokers, "topics": [source.topic]}, defaults={"mode": mode})
+    # This is what compaction leaves of an insert and an update.
+    update = source.update(id=1, v="__debezium_unavailable_value")
+    kafka.send(source.topic, [(wire(record.key), wire(record.value)) for record in flatten([update])])
+    frazil.run("--until-idle")
+    done = frazil.call("rebuild", f"kept_public.{source.name}", status=int(policy == "compact"))
+    assert ("--accept-loss" in done.stderr) == (policy == "compact")

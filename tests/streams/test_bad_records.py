@@ -164,3 +164,11 @@ def test_control_characters_never_reach_the_terminal(sink):
     for output in (log, sink.frazil.call("scan", ITEMS).stdout, sink.frazil.call("status", status=1).stdout):
         assert not CONTROL.search(output), repr(output)
     assert sink.column("v") == {1: nasty}
+
+
+def test_log_lines_name_their_table_topic_partition_and_snapshot_in_fields(sink, source):
+    dump = sink.write(source.insert(id=1, v="a", partition=2), Record(TOPIC, None, b"{", partition=2))
+    log = sink.frazil.run("--from-file", dump, "--log", "debug", "--log-format", "json", status=1).stderr
+    lines = [line for line in map(json.loads, log.splitlines()) if line.get("table") == ITEMS]
+    assert {(line["topic"], line["partition"]) for line in lines if "partition" in line} == {(TOPIC, 2)}
+    assert sink.table().current_snapshot().snapshot_id in [line.get("snapshot") for line in lines]

@@ -86,7 +86,9 @@ def test_a_module_imports_only_those_before_it():
 
 
 def test_a_source_knows_nothing_of_tables():
-    imported = {other[0] for module, others in imports(read_sources()).items() if module[0] == "source" for other in others}
+    imported = {
+        other[0] for module, others in imports(read_sources()).items() if module[0] == "source" for other in others
+    }
     assert "change" in imported
     assert imported.isdisjoint({"catalog", "table"})
 

@@ -19,6 +19,7 @@ use crate::storage::{AnyStore, AwsSigner, Store, directory_uri};
 pub struct GlueCatalog {
     http: reqwest::Client,
     endpoint: String,
+    identity: String,
     signer: AwsSigner,
     catalog_id: Option<String>,
     warehouse: Option<String>,
@@ -36,15 +37,15 @@ impl GlueCatalog {
     pub fn new(settings: &CatalogSettings) -> Result<Self> {
         let properties = &settings.properties;
         let signer = AwsSigner::new(properties, "glue", "glue", &settings.access)?;
+        let endpoint = properties.get("glue.endpoint").or(settings.uri.as_ref()).cloned();
+        let endpoint = endpoint.unwrap_or_else(|| format!("https://glue.{}.amazonaws.com", signer.region));
+        let catalog_id = properties.get("glue.id").cloned();
         Ok(Self {
             http: http::client(properties.get("ssl.ca-file").map(String::as_str))?,
-            endpoint: properties
-                .get("glue.endpoint")
-                .or(settings.uri.as_ref())
-                .cloned()
-                .unwrap_or_else(|| format!("https://glue.{}.amazonaws.com", signer.region)),
+            identity: super::identity::of_address(settings, &endpoint, catalog_id.as_deref()),
+            endpoint,
             signer,
-            catalog_id: properties.get("glue.id").cloned(),
+            catalog_id,
             warehouse: settings.warehouse.as_deref().map(directory_uri),
             store: Arc::new(AnyStore::new(properties.clone(), None, &settings.access)),
         })
@@ -167,7 +168,7 @@ fn metadata_location(table: &Value) -> Option<&str> {
 #[async_trait]
 impl Catalog for GlueCatalog {
     fn identity(&self) -> String {
-        "AWS Glue".into()
+        self.identity.clone()
     }
 
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {

@@ -28,6 +28,7 @@ pub struct RestCatalog {
     shared_store: Arc<dyn Store>,
     stores: Mutex<HashMap<TableName, TableStore>>,
     access: Access,
+    identity: String,
 }
 
 impl RestCatalog {
@@ -38,6 +39,11 @@ impl RestCatalog {
             client,
             stores: Mutex::default(),
             access: settings.access.clone(),
+            identity: super::identity::of_address(
+                settings,
+                settings.uri.as_deref().unwrap_or_default(),
+                settings.warehouse.as_deref(),
+            ),
         })
     }
 
@@ -124,7 +130,7 @@ fn outcome(answer: Result<Answer>, store: impl FnOnce(&TableAnswer) -> Arc<dyn S
 #[async_trait]
 impl Catalog for RestCatalog {
     fn identity(&self) -> String {
-        "a REST catalog".into()
+        self.identity.clone()
     }
 
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {

@@ -117,15 +117,13 @@ async fn has_column(pool: &AnyPool, column: &str) -> Result<bool> {
     if is_missing { Ok(false) } else { Err(failure(error)) }
 }
 
-async fn identity(pool: &AnyPool, is_sqlite: bool) -> Result<String> {
-    let question =
-        if is_sqlite { "SELECT file FROM pragma_database_list" } else { "SELECT CAST(current_database() AS TEXT)" };
-    let name: String = pool.fetch_one(question).await.and_then(|row| row.try_get(0)).map_err(failure)?;
-    Ok(if is_sqlite {
-        sqlite_identity(name.as_ref()).unwrap_or(name)
-    } else {
-        format!("the PostgreSQL database {name}")
-    })
+async fn identity(pool: &AnyPool, config: &Config, url: &str) -> Result<String> {
+    if !url.starts_with("sqlite") {
+        return Ok(super::identity::of_address(&config.catalog, url, None));
+    }
+    let row = pool.fetch_one("SELECT file FROM pragma_database_list").await;
+    let file: String = row.and_then(|row| row.try_get(0)).map_err(failure)?;
+    Ok(config.catalog.known_as.clone().or_else(|| sqlite_identity(file.as_ref())).unwrap_or(file))
 }
 
 impl SqlCatalog {
@@ -161,7 +159,7 @@ impl SqlCatalog {
                 pool.execute(*statement).await.map_err(failure)?;
             }
         }
-        catalog.identity = identity(&pool, url.starts_with("sqlite")).await?;
+        catalog.identity = identity(&pool, config, &url).await?;
         catalog.has_types = has_column(&pool, "iceberg_type").await?;
         catalog.pool = Some(pool);
         Ok(catalog)

@@ -64,7 +64,8 @@ async fn remove_earlier_tables(config: &Config, catalog: &Arc<dyn Catalog>) -> R
                 main.name
             )));
         }
-        for mut table in crate::changelog::load(&main).await?.into_iter().chain([main]) {
+        let state_tables = crate::stored_state::tables_of(&main).await?;
+        for mut table in crate::changelog::load(&main).await?.into_iter().chain(state_tables).chain([main]) {
             // In a copy of a warehouse, the files are the original's.
             let files = if table.check_owner().await.is_ok() { table.named_files().await? } else { Vec::new() };
             catalog.drop_table(&table.name).await?;
@@ -176,6 +177,6 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     print(format!(
         "\nQuery them:\n  frazil status{warehouse}\n  frazil scan {orders}{warehouse}\n  duckdb -c \"FROM iceberg_scan('{location}')\"\n\n\
          Point Frazil at your own brokers:\n  frazil run --brokers localhost:9092 --topics-regex 'shop\\..*'\n\n\
-         From a checkout, `cargo run --release --` stands for `frazil`."
+         From a checkout, `cargo run --` stands for `frazil`."
     ))
 }

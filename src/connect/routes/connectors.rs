@@ -139,15 +139,15 @@ pub async fn restart(
 }
 
 pub async fn pause(State(worker): State<Arc<Worker>>, Path(name): Path<String>) -> Answer<StatusCode> {
-    change_connector(worker, name, Change::Aim(Target::Paused)).await.map(|()| StatusCode::ACCEPTED)
+    change_connector(worker, name, Change::SetTarget(Target::Paused)).await.map(|()| StatusCode::ACCEPTED)
 }
 
 pub async fn resume(State(worker): State<Arc<Worker>>, Path(name): Path<String>) -> Answer<StatusCode> {
-    change_connector(worker, name, Change::Aim(Target::Running)).await.map(|()| StatusCode::ACCEPTED)
+    change_connector(worker, name, Change::SetTarget(Target::Running)).await.map(|()| StatusCode::ACCEPTED)
 }
 
 pub async fn stop(State(worker): State<Arc<Worker>>, Path(name): Path<String>) -> Answer<StatusCode> {
-    change_connector(worker, name, Change::Aim(Target::Stopped)).await.map(|()| StatusCode::NO_CONTENT)
+    change_connector(worker, name, Change::SetTarget(Target::Stopped)).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Connect has an empty list for a connector that it does not know.

@@ -46,8 +46,8 @@ fn decide(worker: &Worker, name: &str, edit: &Edit, body: &Value, known: Option<
     // The state goes first, so that no worker starts a connector that is created paused.
     match (edit, stored.is_some()) {
         (Edit::Create(_), true) => Err(Failure::new(StatusCode::CONFLICT, format!("Connector {name} already exists"))),
-        (Edit::Create(target), false) => Ok(vec![Change::Aim(*target), Change::Configure(properties)]),
-        (_, false) => Ok(vec![Change::Aim(Target::Running), Change::Configure(properties)]),
+        (Edit::Create(target), false) => Ok(vec![Change::SetTarget(*target), Change::Configure(properties)]),
+        (_, false) => Ok(vec![Change::SetTarget(Target::Running), Change::Configure(properties)]),
         (_, true) => Ok(vec![Change::Configure(properties)]),
     }
 }

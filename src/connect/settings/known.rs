@@ -76,7 +76,7 @@ static KNOWN: &[KnownKey] = &[
     key("iceberg.tables.default-id-columns", "STRING", None, "The columns that identify a row, for upserts."),
     key("iceberg.tables.default-partition-by", "STRING", None, "The partition terms of new tables."),
     key("iceberg.tables.auto-create-enabled", "BOOLEAN", OFF, "Whether to create a table that does not exist."),
-    key("iceberg.tables.evolve-schema-enabled", "BOOLEAN", OFF, "Whether a table gains the columns that it lacks."),
+    key("iceberg.tables.evolve-schema-enabled", "BOOLEAN", None, "Whether to add missing columns; unset, they stop."),
     key("iceberg.tables.schema-case-insensitive", "BOOLEAN", OFF, "Whether to find columns in any letter case."),
     key("iceberg.tables.schema-force-optional", "BOOLEAN", OFF, "New columns are always optional, apart from a key's."),
     key("iceberg.tables.cdc-field", "STRING", None, "Tabular's sink: the field that starts with D in a delete."),

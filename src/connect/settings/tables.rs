@@ -68,12 +68,13 @@ fn read_layout(keys: &mut Keys<'_>, chain: &Chain, is_tabular: bool) -> bool {
         (false, true) => "apply",
         (false, false) => "write",
     };
-    let evolves = keys.flag("iceberg.tables.evolve-schema-enabled");
+    // Where the key is missing, the sink drops new fields in silence. Frazil drops values only when it is told to.
+    let evolves = keys.choice("iceberg.tables.evolve-schema-enabled", &[("true", true), ("false", false)]);
     let ignores_case = keys.flag("iceberg.tables.schema-case-insensitive");
     let added: Vec<String> = chain.added.iter().map(|(path, fact)| format!("{path} = {fact}")).collect();
     keys.set(&["defaults", "layout", "rows"], if chain.unwraps { "unwrapped" } else { "record" });
     keys.set(&["defaults", "layout", "on_delete"], on_delete);
-    keys.set(&["defaults", "layout", "evolve"], evolves);
+    keys.set(&["defaults", "layout", "evolve"], evolves.map_or("stop".into(), toml::Value::from));
     if ignores_case {
         keys.set(&["defaults", "layout", "ignore_case"], true);
     }

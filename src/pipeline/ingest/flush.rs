@@ -147,11 +147,11 @@ impl Ingest<'_> {
         let mut job =
             crate::cpu::spawn(async move { flush.store(batches, bad_records).await.map(|flushed| (flush, flushed)) });
         let (flush, flushed) = loop {
-            let has_room = reads_on && self.refusal.is_none() && process.budget.may_read_ahead(self.charged);
+            let has_space = reads_on && self.refusal.is_none() && process.budget.may_read_ahead(self.charged);
             tokio::select! {
                 biased;
                 done = &mut job => break done??,
-                delivery = self.inbox.receive(), if has_room => self.refusal = self.receive(delivery).await.err(),
+                delivery = self.inbox.receive(), if has_space => self.refusal = self.receive(delivery).await.err(),
             }
         };
         self.coordinator = flush.coordinator.clone();

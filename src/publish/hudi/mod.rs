@@ -130,14 +130,14 @@ impl Timeline {
             return Ok(false);
         }
         carry_out(table, number, &plan, listing.has_properties).await?;
-        let settled: Vec<String> = listing
+        let finished: Vec<String> = listing
             .claims
             .iter()
             .filter(|claim| claim.instant_ms <= plan.instant_ms)
             .map(|claim| table.claim_uri(claim))
             .collect();
         // A claim that stays is deleted with the next instant.
-        let _ = table.delete_files(settled).await;
+        let _ = table.delete_files(finished).await;
         self.view.apply(&plan.changes);
         self.ahead.retain(|file| file.instant_ms > plan.instant_ms);
         self.instants = listing.instants;

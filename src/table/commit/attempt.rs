@@ -49,6 +49,7 @@ impl Attempt {
             ancestry: &links,
         };
         // Where the catalog stores only a pointer, the metadata log shows which file won, so it is asked first.
-        by_file.filter(|fate| *fate != Fate::Unknown).unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
+        let by_file = by_file.filter(|fate| *fate != Fate::Unknown && !evidence.has_snapshot);
+        by_file.unwrap_or_else(|| fate_of_snapshot(snapshot, &evidence))
     }
 }

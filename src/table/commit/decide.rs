@@ -50,10 +50,15 @@ pub fn fate_of_snapshot(attempt: SnapshotLink, evidence: &Evidence<'_>) -> Fate 
 
 /// `history` is the table's metadata log, and then its current file.
 pub fn fate_of_metadata_file(file: &str, history: &[&str]) -> Fate {
-    match history.iter().find(|own| **own == file || version_of(own).is_some_and(|own| Some(own) == version_of(file))) {
-        Some(own) if *own == file => Fate::Landed,
-        Some(_) => Fate::Lost,
-        None => Fate::Unknown,
+    // Versions begin again at 0 after a file that is named another way, so only the latest run of them counts.
+    let rises = |earlier: &&str, later: &&str| version_of(earlier).is_some_and(|own| Some(own) < version_of(later));
+    let mut versions = history.chunk_by(rises).next_back().into_iter().flatten().filter_map(|own| version_of(own));
+    if history.contains(&file) {
+        Fate::Landed
+    } else if versions.any(|own| Some(own) == version_of(file)) {
+        Fate::Lost
+    } else {
+        Fate::Unknown
     }
 }
 
@@ -98,5 +103,14 @@ mod tests {
         let fates = ["00004-a", "00005-b", "00006-a"]
             .map(|name| fate_of_metadata_file(&format!("m/{name}.metadata.json"), &history));
         assert_eq!(fates, [Fate::Landed, Fate::Lost, Fate::Unknown]);
+    }
+
+    #[test]
+    fn a_version_from_before_another_engine_restarted_the_numbers_proves_nothing() {
+        let history =
+            ["m/00000-a.metadata.json", "m/00001-a.metadata.json", "m/v9.metadata.json", "m/00000-b.metadata.json"];
+        let fates =
+            ["00000-b", "00001-b"].map(|name| fate_of_metadata_file(&format!("m/{name}.metadata.json"), &history));
+        assert_eq!(fates, [Fate::Landed, Fate::Unknown]);
     }
 }

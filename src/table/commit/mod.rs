@@ -22,7 +22,7 @@ pub use self::decide::{Fate, fate_of_metadata_file};
 use super::Table;
 use super::edit::{Edit, NewFile};
 use crate::catalog::{Outcome, Response};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::observe::metrics;
 use crate::retry::Retries;
 use crate::safeguard::Safeguard;
@@ -62,17 +62,17 @@ pub struct StagedChange<'a> {
     pub writer: &'a mut dyn Writer,
 }
 
-/// Commits the changes one after another, not atomically. A result is none where its writer had nothing to commit, or
-/// gave up.
-pub async fn publish(changes: Vec<StagedChange<'_>>) -> Result<Vec<Option<Landed>>> {
+/// Publishes the changes one after another, each with its own outcome. That is none where its writer had nothing to
+/// commit, or gave up.
+pub async fn publish(changes: Vec<StagedChange<'_>>) -> Vec<Result<Option<Landed>>> {
     let mut outcomes = Vec::new();
     for StagedChange { table, writer } in changes {
         let mut driver = Driver { table, unresolved: Vec::new(), unneeded: BTreeSet::new() };
         let outcome = driver.drive(writer).await;
         driver.discard(writer, outcome.as_ref().ok().and_then(Option::as_ref)).await;
-        outcomes.push(outcome?);
+        outcomes.push(outcome);
     }
-    Ok(outcomes)
+    outcomes
 }
 
 struct Driver<'a> {
@@ -109,6 +109,7 @@ impl Driver<'_> {
                 self.unresolved.clear();
             }
             let may_retry = if failure.is_none() { retries.after_conflict().await } else { Ok(()) };
+            let base = self.table.loaded.location.clone();
             if let Err(error) = self.table.refresh().await {
                 return Err(failure.unwrap_or(error));
             }
@@ -116,9 +117,18 @@ impl Driver<'_> {
             if let Some(landed) = self.resolve_attempts() {
                 return Ok(Some(landed));
             }
+            // Some catalogs refuse a commit that has lost a race, also to another branch, as a bad request.
+            let has_lost_a_race = |error: &Error| {
+                last == Some(Fate::Lost) || (error.kind == ErrorKind::Stop && self.table.loaded.location != base)
+            };
             match failure {
-                // Some catalogs refuse a commit that has lost a race as a bad request.
-                Some(_) if last == Some(Fate::Lost) => retries.after_conflict().await?,
+                Some(error) if has_lost_a_race(&error) => {
+                    retries.after_conflict().await?;
+                    self.table.refresh().await?;
+                    if let Some(landed) = self.resolve_attempts() {
+                        return Ok(Some(landed));
+                    }
+                }
                 Some(error) => return Err(error),
                 None => may_retry?,
             }

@@ -37,7 +37,7 @@ impl<F: FnMut(&Table, &Contents) -> Result<Option<Edit>> + Send> Writer for With
 
 impl Table {
     pub async fn commit(&mut self, writer: &mut dyn Writer) -> Result<Option<Landed>> {
-        Ok(publish(vec![StagedChange { table: self, writer }]).await?.pop().flatten())
+        publish(vec![StagedChange { table: self, writer }]).await.pop().unwrap_or(Ok(None))
     }
 
     /// Commits the edit that `stage` builds from the head's contents. `files` must be newly written: the driver deletes
