@@ -135,13 +135,13 @@ impl FileReader {
         let mut roots: Vec<usize> = places.iter().flatten().copied().collect();
         roots.sort_unstable();
         roots.dedup();
-        let source = |(column, place): (&Column, Option<usize>)| match place
+        let column_source = |(column, place): (&Column, Option<usize>)| match place
             .and_then(|place| roots.binary_search(&place).ok())
         {
             Some(at) => Ok((column.clone(), ColumnSource::File(at))),
             None => Ok((column.clone(), ColumnSource::Constant(constant(table, entry, column)?))),
         };
-        let columns = columns.iter().zip(places).map(source).collect::<Result<_>>()?;
+        let columns = columns.iter().zip(places).map(column_source).collect::<Result<_>>()?;
 
         let (rows, mask) = (
             metadata.metadata().file_metadata().num_rows(),

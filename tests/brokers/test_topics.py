@@ -25,15 +25,17 @@ def test_flags_alone_suffice_and_the_encoding_is_recognised(kafka, feed, frazil,
 
 
 def test_the_readmes_commands_for_real_brokers(kafka, frazil):
-    lines = [line for line in (CHECKOUT / "README.md").read_text().splitlines() if line.startswith("frazil ")]
+    # Other tests have topics that begin with `shop`.
+    text = (CHECKOUT / "README.md").read_text().replace("shop", "readme")
+    lines = [line for line in text.splitlines() if line.startswith("frazil ")]
     commands = [shlex.split(line.replace("localhost:9092", kafka.brokers), comments=True)[1:] for line in lines]
     check, run, status, scan = commands
-    kafka.send(kafka.create_topic("shop.public.orders"), [(None, b'{"item": "oats"}')])
+    kafka.send(kafka.create_topic("readme.public.orders"), [(None, b'{"item": "oats"}')])
     frazil.warehouse = frazil.state_dir = None
 
-    assert "shop_public.orders" in frazil.call(*check).stdout
+    assert "readme_public.orders" in frazil.call(*check).stdout
     worker = frazil.start(*run[1:])
-    worker.wait_until(lambda: frazil.offsets("shop_public.orders", "shop.public.orders"), "a commit")
+    worker.wait_until(lambda: frazil.offsets("readme_public.orders", "readme.public.orders"), "a commit")
     assert "running" in frazil.call(*status).stdout
     assert "oats" in frazil.call(*scan).stdout
     assert worker.stop() == 0, worker.output()

@@ -156,6 +156,12 @@ pub async fn simulate(seed: u64) -> Result<Report, String> {
         [Stream::Keyed, Stream::MovingKeys, Stream::Keyless][seed as usize % 3]
     };
     let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream));
+    let report = play(world.clone()).await;
+    world.dissolve();
+    report
+}
+
+async fn play(world: Arc<World>) -> Result<Report, String> {
     let mut workers: Vec<_> = (0..WORKERS).map(|_| Worker::start(&world)).collect();
     rebalance(&world, &workers);
     for _ in 0..STEPS {

@@ -41,6 +41,8 @@ pub struct Shared {
     snapshots: Vec<String>,
     wrong: Option<String>,
     audit: Audit,
+    /// The main table as it was last checked. Parsing its manifests anew each time would be most of the work.
+    checked: Option<Table>,
 }
 
 pub struct World {
@@ -55,8 +57,17 @@ fn main_table() -> TableName {
 impl World {
     pub fn new(config: Config, model: Model) -> Arc<Self> {
         let (files, tables, away_until_ms, audit) = Default::default();
-        let shared =
-            Shared { model, files, tables, away_until_ms, faults: Some(0), snapshots: Vec::new(), wrong: None, audit };
+        let shared = Shared {
+            model,
+            files,
+            tables,
+            away_until_ms,
+            faults: Some(0),
+            snapshots: Vec::new(),
+            wrong: None,
+            audit,
+            checked: None,
+        };
         Arc::new(Self { config: Arc::new(config), shared: shared.into() })
     }
 
@@ -126,14 +137,26 @@ impl World {
 
     /// Through a link that neither fails nor takes time.
     async fn main(self: &Arc<Self>) -> Result<Option<Table>> {
+        if let Some(mut table) = self.with(|shared| shared.checked.clone()) {
+            return table.refresh().await.map(|()| Some(table));
+        }
         let catalog: Arc<dyn Catalog> = Link::with_power(self, Power::Flawless);
-        Table::load(&catalog, &main_table(), &self.config.settings_of(&main_table())).await
+        let table = Table::load(&catalog, &main_table(), &self.config.settings_of(&main_table())).await?;
+        self.with(|shared| shared.checked = table.clone());
+        Ok(table)
+    }
+
+    /// The tables hold links to the world, so it is freed only after this.
+    pub fn dissolve(&self) {
+        self.with(|shared| (std::mem::take(&mut shared.tables), shared.checked.take()));
     }
 
     /// Compares a snapshot's rows with the model's, and returns its cut.
     async fn check(&self, table: &Table, snapshot: Option<&SnapshotRef>) -> Result<Offsets> {
         let schema = snapshot.map_or(Ok(table.schema().clone()), |snapshot| snapshot.schema(table.metadata()))?;
         let (columns, cut) = (schema::columns_of(&schema)?, table.state_at(snapshot)?.offsets);
+        // This keeps the head's manifests for the next check.
+        table.contents().await?;
         let mut rows = Vec::<Value>::new();
         for file in LiveRows::load(table, &table.contents_of(snapshot).await?).await?.files.values() {
             let arrays = file.open(table, &columns).await?.collect().await?;
@@ -185,6 +208,7 @@ impl World {
 
     /// No clean-up may have harmed a snapshot that the table still lists. Returns all that it ever had.
     pub async fn check_history(self: &Arc<Self>) -> Result<Vec<String>, String> {
+        self.with(|shared| shared.checked = None);
         let table = self.main().await.ok().flatten().ok_or("the table is gone")?;
         for snapshot in table.metadata().snapshots() {
             self.check(&table, Some(snapshot)).await.map_err(|error| format!("a retained snapshot: {error}"))?;
