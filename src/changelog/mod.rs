@@ -24,6 +24,7 @@ use crate::change::{ChangeBatch, Column, ColumnType, Event};
 use crate::clock;
 use crate::config::{INTERNAL_NAMESPACE, TableName, portable};
 use crate::error::Result;
+use crate::retry::Retries;
 use crate::table::evolve::without_ids;
 use crate::table::state::State;
 use crate::table::{Edit, Entry, Table, profile};
@@ -68,6 +69,7 @@ pub async fn open(main: &mut Table) -> Result<Table> {
         Some(changelog) => changelog,
         None => create(main).await?,
     };
+    let mut retries = Retries::for_conflicts();
     loop {
         let seen = main.state()?;
         let continuing = |changelog: &Table| changelog.state().is_ok_and(|state| continues(&state, &seen));
@@ -78,7 +80,11 @@ pub async fn open(main: &mut Table) -> Result<Table> {
         // reloaded, and the main table's state has not changed meanwhile.
         changelog.refresh().await?;
         main.refresh().await?;
-        if main.state()? != seen || continuing(&changelog) {
+        if continuing(&changelog) {
+            continue;
+        }
+        if main.state()? != seen {
+            retries.after_conflict().await?;
             continue;
         }
         tracing::info!(table = %main.name,
@@ -90,7 +96,9 @@ pub async fn open(main: &mut Table) -> Result<Table> {
             state: starting_at(&seen),
             ..Edit::default()
         };
-        changelog.commit_on_head(edit).await?;
+        if changelog.commit_on_head(edit).await?.is_none() {
+            retries.after_conflict().await?;
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use arrow::array::{
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Int32Type, Int64Type, TimestampMicrosecondType};
+use async_trait::async_trait;
 use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
 
 use super::records::{BadRecord, BadRecords};
@@ -17,8 +18,7 @@ use crate::change::schema::SchemaBuilder;
 use crate::change::{Column, ColumnType, Record, TopicPartition, conform};
 use crate::config::{TableName, TableSettings};
 use crate::error::{Error, Result};
-use crate::retry::Retries;
-use crate::table::{Edit, FileReader, Selection, Table, TableWriter, profile};
+use crate::table::{Change, Edit, FileReader, NewFile, Selection, Table, TableWriter, Writer, profile};
 
 fn header_columns() -> Vec<Column> {
     vec![Column::new("key", ColumnType::String), Column::new("value", ColumnType::Binary)]
@@ -150,23 +150,39 @@ pub async fn append(
     if !rules.is_empty() {
         table.set_properties([(profile::RULES.to_owned(), rules.to_json()?)].into()).await?;
     }
-    let mut retries = Retries::for_conflicts();
-    loop {
-        let fresh = not_stored_yet(&table, bad_records).await?;
+    table.commit(&mut Append { bad_records, files: Vec::new(), written_rows: 0, current: 0 }).await.map(drop)
+}
+
+struct Append<'a> {
+    bad_records: &'a BadRecords,
+    /// All that were written. Those from `current` on hold the `written_rows` records that were not stored yet.
+    files: Vec<NewFile>,
+    written_rows: usize,
+    current: usize,
+}
+
+#[async_trait]
+impl Writer for Append<'_> {
+    async fn stage(&mut self, table: &Table) -> Result<Option<Change>> {
+        let fresh = not_stored_yet(table, self.bad_records).await?;
         if fresh.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         let mut state = table.state()?;
         for (record, (at, _)) in fresh.iter() {
             state.offsets.raise(at, record.offset + 1);
         }
-        let mut writer = TableWriter::new(&table, table.schema().clone(), false)?;
-        writer.write(&conform(&columns(), &arrays(&fresh)?, &table.columns()?, fresh.len())?, &[]).await?;
-        let edit = Edit { added: writer.into_files().await?, state, ..Edit::default() };
-        if table.commit_on_head(edit).await?.is_some() {
-            return Ok(());
+        // Another writer can only have stored some of them, so the same count means the same records.
+        if fresh.len() != self.written_rows {
+            let mut writer = TableWriter::new(table, table.schema().clone(), false)?;
+            writer.write(&conform(&columns(), &arrays(&fresh)?, &table.columns()?, fresh.len())?, &[]).await?;
+            (self.current, self.written_rows) = (self.files.len(), fresh.len());
+            self.files.extend(writer.into_files().await?);
         }
-        retries.after_conflict().await?;
-        table.refresh().await?;
+        Ok(Some(Edit { added: self.files[self.current..].to_vec(), state, ..Edit::default() }.into()))
+    }
+
+    fn files(&self) -> Vec<&NewFile> {
+        self.files.iter().collect()
     }
 }

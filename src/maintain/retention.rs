@@ -1,6 +1,6 @@
 //! Which snapshots, branches and tags expire, and which snapshots get a daily tag. Pure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use iceberg::spec::{MAIN_BRANCH, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata};
 
@@ -12,20 +12,34 @@ use crate::table::state::{SUMMARY_KEY, ancestry, copy_key};
 const DAY_MS: i64 = 86_400_000;
 pub const DAILY_TAG: &str = "frazil-daily-";
 
-/// BigLake refuses a metadata file past 1 MB. By default a branch's snapshots take this much of it,
-const SNAPSHOTS_BYTES: usize = 600_000;
-/// and a writer does not let them grow past this while it waits for maintenance.
-const MAX_SNAPSHOTS_BYTES: usize = 750_000;
+/// BigLake refuses a metadata file past 1 MB. By default a branch keeps as many snapshots as fit in a file of this size,
+const USUAL_FILE_BYTES: usize = 650_000;
+/// and a writer does not let the file grow by more than this while it waits for maintenance.
+const SLACK_BYTES: usize = 150_000;
+/// Where schemas alone fill the file, expiring every snapshot would only break running queries.
+const MIN_SNAPSHOTS_BYTES: usize = 100_000;
+
+fn entries_bytes(entries: &HashMap<String, String>) -> usize {
+    let escaped = |text: &String| text.len() + text.bytes().filter(|byte| *byte == b'"').count() + 3;
+    entries.iter().map(|(name, value)| escaped(name) + escaped(value)).sum()
+}
 
 /// What a snapshot takes in the metadata file, with its entry in the log, about.
 fn metadata_bytes(snapshot: &Snapshot) -> usize {
-    let escaped = |text: &String| text.len() + text.bytes().filter(|byte| *byte == b'"').count() + 3;
-    let summary = snapshot.summary().additional_properties.iter().map(|(name, value)| escaped(name) + escaped(value));
-    300 + snapshot.manifest_list().len() + summary.sum::<usize>()
+    300 + snapshot.manifest_list().len() + entries_bytes(&snapshot.summary().additional_properties)
+}
+
+/// What is left for snapshots beside the schemas, the properties and the next snapshot.
+fn room_for_snapshots(metadata: &TableMetadata) -> usize {
+    let fields = metadata.schemas_iter().flat_map(|schema| schema.field_id_to_fields().values());
+    let schemas: usize = fields.map(|field| 70 + field.name.len() + field.doc.as_ref().map_or(0, String::len)).sum();
+    let next = metadata.current_snapshot().map_or(0, |head| metadata_bytes(head));
+    USUAL_FILE_BYTES.saturating_sub(schemas + entries_bytes(metadata.properties()) + next).max(MIN_SNAPSHOTS_BYTES)
 }
 
 pub fn is_overfull(metadata: &TableMetadata) -> bool {
-    metadata.snapshots().map(|snapshot| metadata_bytes(snapshot)).sum::<usize>() > MAX_SNAPSHOTS_BYTES
+    let bytes: usize = metadata.snapshots().map(|snapshot| metadata_bytes(snapshot)).sum();
+    bytes > MIN_SNAPSHOTS_BYTES + SLACK_BYTES && bytes > room_for_snapshots(metadata) + SLACK_BYTES
 }
 
 pub type Refs = BTreeMap<String, SnapshotReference>;
@@ -83,7 +97,7 @@ pub fn expired(
 ) -> BTreeSet<i64> {
     let property = |name: &str| expiry_property(metadata, name);
     let default_age = property("max-snapshot-age-ms").unwrap_or(millis(settings.max_age.max(settings.min_age)));
-    let (mut kept, mut on_branches) = (BTreeSet::new(), BTreeSet::new());
+    let (room, mut kept, mut on_branches) = (room_for_snapshots(metadata), BTreeSet::new(), BTreeSet::new());
     for (name, reference) in refs {
         kept.insert(reference.snapshot_id);
         let SnapshotRetention::Branch { min_snapshots_to_keep, max_snapshot_age_ms, .. } = reference.retention else {
@@ -100,7 +114,7 @@ pub fn expired(
             let by_settings = now_ms - replaced_ms < millis(settings.min_age)
                 || (newer < settings.max_snapshots as i64 && age <= millis(settings.max_age));
             bytes += metadata_bytes(snapshot);
-            let fits = !settings.yields_to_size || bytes <= SNAPSHOTS_BYTES;
+            let fits = !settings.yields_to_size || bytes <= room;
             if awaits_state || newer < least || stated_age.map_or(by_settings && fits, |limit| age <= limit) {
                 kept.insert(snapshot.snapshot_id());
             }

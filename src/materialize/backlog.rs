@@ -196,7 +196,13 @@ impl Backlog {
         let mut selections: Vec<(Arc<Entry>, RoaringBitmap)> =
             files.iter().map(|file| (Arc::clone(file), RoaringBitmap::new())).collect();
         let (mut watermarks, mut free_bytes) = (HashMap::<&str, i64>::new(), limits.budget_bytes);
-        for (done, topic) in topics.iter().enumerate() {
+        // The smallest go first, so that what they leave of their shares goes to the larger ones.
+        let mut topics: Vec<&Arc<str>> = topics.iter().collect();
+        topics.sort_by_cached_key(|topic| {
+            let segments = queues.get(*topic).into_iter().flat_map(BTreeMap::values).flat_map(|queue| &queue.segments);
+            segments.map(|(_, segment)| segment.bytes).sum::<usize>()
+        });
+        for (done, &topic) in topics.iter().enumerate() {
             let choice = cut::choose(queues.entry(topic.clone()).or_default(), free_bytes / (topics.len() - done));
             // This runs often while one partition catches up, so segments that cannot apply yet are not read.
             if choice.segments.is_empty() || choice.segments.iter().any(|(_, own)| own.first_ms <= choice.watermark_ms)

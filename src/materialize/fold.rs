@@ -1,5 +1,7 @@
 //! Folds events into one change for each key. Pure: it says where each value is, and reads none.
 
+use std::collections::VecDeque;
+
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
@@ -201,30 +203,34 @@ pub fn fold_bag(
     early: &mut Vec<(Key, SourceOrder)>,
     applied: Option<SourceOrder>,
 ) -> Bag {
-    let mut copies: HashMap<Key, Vec<usize>> = HashMap::new();
-    let (inserts, deletes): (Vec<usize>, Vec<usize>) = order.iter().partition(|at| events[**at].op.writes_row());
-    for at in inserts.iter() {
-        copies.entry(rows[*at]).or_default().push(*at);
+    let (inserts, deletes): (Vec<usize>, Vec<usize>) =
+        (0..order.len()).partition(|turn| events[order[*turn]].op.writes_row());
+    // Each row's inserts, as indexes into `order`.
+    let mut copies: HashMap<Key, VecDeque<usize>> = HashMap::new();
+    for turn in &inserts {
+        copies.entry(rows[order[*turn]]).or_default().push_back(*turn);
     }
-    let mut cancelled = vec![false; events.len()];
+    let mut cancelled = vec![false; order.len()];
     // An insert that is newer than a delete is not its row, unless a still newer delete may have taken that one.
-    let mut cancel = |row: &Key, deleted: SourceOrder, is_same_cut_before: &dyn Fn(usize) -> bool| {
+    let mut cancel = |row: &Key, deleted: SourceOrder, turn: Option<usize>| {
+        let is_its_row = |insert: usize| {
+            let event = &events[order[insert]];
+            let precedes = |delete: &Event| event.at == delete.at && event.offset < delete.offset;
+            turn.is_some_and(|turn| precedes(&events[order[turn]]))
+                || Some(event.source_order()) < applied.max(Some(deleted))
+        };
+        // The search ends at the first newer insert, so many equal rows take linear time.
         let copies = copies.get_mut(row)?;
-        let found = copies
-            .iter()
-            .rposition(|at| is_same_cut_before(*at) || Some(events[*at].source_order()) < applied.max(Some(deleted)))?;
-        cancelled[copies.remove(found)] = true;
+        let mut candidates = copies.iter().take_while(|insert| Some(**insert) < turn || is_its_row(**insert));
+        let found = candidates.position(|insert| is_its_row(*insert))?;
+        cancelled[copies.remove(found)?] = true;
         Some(())
     };
-    early.retain(|(row, deleted)| cancel(row, *deleted, &|_| false).is_none());
-    let precedes = |insert: usize, delete: usize| {
-        events[insert].at == events[delete].at && events[insert].offset < events[delete].offset
-    };
-    let deletes = deletes
-        .into_iter()
-        .filter(|at| cancel(&rows[*at], events[*at].source_order(), &|insert| precedes(insert, *at)).is_none())
-        .collect();
-    Bag { inserts: inserts.into_iter().filter(|at| !cancelled[*at]).collect(), deletes }
+    early.retain(|(row, deleted)| cancel(row, *deleted, None).is_none());
+    let finds_no_row =
+        |turn: &usize| cancel(&rows[order[*turn]], events[order[*turn]].source_order(), Some(*turn)).is_none();
+    let deletes = deletes.into_iter().filter(finds_no_row).map(|turn| order[turn]).collect();
+    Bag { inserts: inserts.into_iter().filter(|turn| !cancelled[*turn]).map(|turn| order[turn]).collect(), deletes }
 }
 
 #[cfg(test)]
@@ -289,7 +295,7 @@ mod tests {
 
     #[test]
     fn without_a_key_a_delete_takes_one_of_equal_rows_that_are_older() {
-        assert_eq!(bag(&["0 c a 1", "0 c a 2", "0 d a 3"], &mut Vec::new()), (vec![0], vec![]));
+        assert_eq!(bag(&["0 c a 1", "0 c a 2", "0 d a 3"], &mut Vec::new()), (vec![1], vec![]));
         assert_eq!(bag(&["0 d a 1", "0 c a 2"], &mut Vec::new()), (vec![1], vec![0]));
     }
 

@@ -3,20 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::ArrayRef;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::deletes::remove_rows;
 use super::fold::{Bag, fold_bag};
 use super::history::Found;
 use super::order::{self, Selected};
 use super::round::{Draft, Round};
-use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, SourceOrder, hash_keys};
+use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, Position, SourceOrder, hash_keys};
 use crate::changelog::Window;
 use crate::error::{Error, Result};
 use crate::table::TableWriter;
 
 /// The hash of each value that is not null.
 type Cells = Vec<Option<Key>>;
+
+/// Finds the replays among applied events again. It must see each partition's events in the order of their offsets.
+#[derive(Default)]
+struct Replays(BTreeMap<i32, PartitionMark>);
+
+impl Replays {
+    fn include(&mut self, event: &Event) -> bool {
+        let unmarked = PartitionMark::new(SourceOrder { ts_ms: i64::MIN, position: None });
+        order::is_replay(event, self.0.entry(event.at.partition).or_insert(unmarked))
+    }
+}
 
 impl Round<'_> {
     pub async fn apply_keyless(&mut self, window: &mut Window) -> Result<Draft> {
@@ -70,13 +81,10 @@ impl Round<'_> {
 
     /// Loads applied events into the window, without those that were dropped as replays the first time.
     async fn reload(&self, window: &mut Window, found: &Found) -> Result<Vec<usize>> {
-        let (new, mut marks) = (window.events.len(), BTreeMap::new());
+        let (new, mut replays) = (window.events.len(), Replays::default());
         self.load(window, found).await?;
         let mut again = order::merge(&window.events, new..window.events.len());
-        let unmarked = PartitionMark::new(SourceOrder { ts_ms: i64::MIN, position: None });
-        again.retain(|at| {
-            !order::is_replay(&window.events[*at], marks.entry(window.events[*at].at.partition).or_insert(unmarked))
-        });
+        again.retain(|at| !replays.include(&window.events[*at]));
         Ok(again)
     }
 
@@ -111,12 +119,19 @@ impl Round<'_> {
                 self.reload(window, &self.survivors(topic, before, &selected.barriers, counts).await?).await?;
             order = order::merge(&window.events, order.into_iter().chain(survivors));
         } else if let Some(since_ms) = since_ms {
-            earlier = self
-                .reload(
-                    window,
-                    &self.history(topic).search(since_ms, |event, _| event.op != Op::Read && counts(event)).await?,
-                )
-                .await?;
+            // Only an event at the same position can be the original of a new one, so no others are loaded.
+            let positions: HashSet<Position> =
+                selected.events.iter().filter_map(|at| window.events[*at].position).collect();
+            let mut replays = Replays::default();
+            let may_be_original = |event: &Event, _| {
+                event.op != Op::Read
+                    && counts(event)
+                    && !replays.include(event)
+                    && event.position.is_some_and(|position| positions.contains(&position))
+            };
+            let (new, found) = (window.events.len(), self.history(topic).search(since_ms, may_be_original).await?);
+            self.load(window, &found).await?;
+            earlier = order::merge(&window.events, new..window.events.len());
         }
         let rows = window.per_event(0, |arrays| Ok(self.identity.hash_row(arrays)))?;
         if selected.memory.partitions.len() > 1 {

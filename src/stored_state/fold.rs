@@ -19,10 +19,11 @@ use crate::table::state::{SUMMARY_KEY, State};
 use crate::table::{Contents, Edit, Entry, FileReader, Selection, Table, TableWriter};
 
 /// Enough for about twenty partitions. Up to this size the memory stays in the summary, and costs no extra commit.
-const MAX_INLINE_BYTES: usize = 2560;
-const DELETES_PER_ROW: usize = 4096;
+/// The simulation's tables are tiny, so tests have limits that those reach.
+const MAX_INLINE_BYTES: usize = if cfg!(test) { 400 } else { 2560 };
+const DELETES_PER_ROW: usize = if cfg!(test) { 2 } else { 4096 };
 /// Rows that nothing names are removed once they fill this many files.
-const MIN_UNNAMED_FILES: usize = 16;
+const MIN_UNNAMED_FILES: usize = if cfg!(test) { 3 } else { 16 };
 const SEQUENCE: &str = "sequence_number";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -165,8 +166,9 @@ pub async fn remove_unnamed(main: &Table, table: &mut Table) -> Result<()> {
         return Ok(());
     }
     let mut named: BTreeSet<i64> = roots.iter().filter_map(|id| parts_of(id).0).collect();
-    for id in &roots {
-        let root = read_root(&main, table, id).await?;
+    // An old snapshot's root is missing where the state table was dropped, and the table rebuilt.
+    for json in read(table, &roots.iter().map(String::as_str).collect()).await?.values() {
+        let root: Root = serde_json::from_str(json)?;
         named.extend(root.early_deletes.values().flatten().filter_map(|id| parts_of(id).0));
     }
     // A row for a later sequence number belongs to a commit that may still land.

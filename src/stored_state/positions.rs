@@ -204,8 +204,10 @@ pub async fn last_events(
     for file in contents.data().filter(is_recent) {
         let mut rows = Rows::open(&table, file).await?;
         while let Some((key, event)) = rows.next().await? {
-            // After a rollback, an event past the cut is still to be applied.
-            if keys.contains(&key) && event.epoch == epoch && cut.passed(&event.at, event.offset) {
+            // After a rollback, an event past the cut is still to be applied. An earlier epoch's offsets mean nothing
+            // now, but its source positions still do.
+            let is_applied = event.epoch < epoch || (event.epoch == epoch && cut.passed(&event.at, event.offset));
+            if is_applied && keys.contains(&key) {
                 found.entry(key).or_insert_with(|| event.clone()).keep_last(event);
             }
         }

@@ -81,7 +81,7 @@ impl Table {
         if evolution.rewrites && self.head().is_some() {
             return self.rewrite_as(schema, evolution, settings).await;
         }
-        let (_, updates) = self.schema_updates(schema)?;
+        let (_, updates) = self.schema_updates(schema.clone())?;
         if updates.is_empty() {
             return Ok(Altered::Done);
         }
@@ -97,7 +97,9 @@ impl Table {
             let requirements = drops_ids.then(|| table.head_unchanged()).into_iter().collect();
             Ok(Change::metadata(requirements, updates.clone()).filter(|_| fits))
         };
-        Ok(if self.commit_metadata(stage).await? { Altered::Done } else { Altered::Conflict })
+        // A change that landed and was answered with a conflict shows only in the schema itself.
+        let is_done = self.commit_metadata(stage).await? || self.schema_updates(schema)?.1.is_empty();
+        Ok(if is_done { Altered::Done } else { Altered::Conflict })
     }
 
     /// The updates that make `key` the identifier fields, or remove those where it cannot be.

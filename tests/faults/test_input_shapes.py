@@ -1,6 +1,7 @@
 """Memory holds on inputs of odd shapes, and each ends with its rows or with a refusal that names a limit."""
 
 import contextlib
+import itertools
 import re
 import time
 
@@ -74,7 +75,7 @@ def run_within(sink, records, limit=SMALL):
         assert peak <= 1.25 * limit, f"{peak // MIB} MiB under a limit of {limit // MIB} MiB"
         assert time.monotonic() < deadline, f"still running:\n{process.output()[-2000:]}"
         time.sleep(0.02)
-    print(f"peak: {peak // MIB} MiB")
+    print(f"peak: {peak // MIB} MiB, in {time.monotonic() - deadline + HANG_SECONDS:.1f} s")
     return process.wait(), process.output()
 
 
@@ -88,6 +89,25 @@ def test_a_replay_of_hot_keys(sink):
     status, log = run_within(sink, hot_key_replay())
     assert status == 0, log
     assert sink.column("n") == {n % 10: n for n in range(HOT_EVENTS - 10, HOT_EVENTS)}
+
+
+def test_equal_rows_without_a_key_come_and_go(sink):
+    table = Table(key=(), schemas=False)
+    pairs = ((table.insert(v="same"), table.event("d", {"v": "same"})) for _ in range(100_000))
+    status, log = run_within(sink, itertools.chain(*pairs, [table.insert(v="same")]), DEFAULT)
+    assert status == 0, log
+    assert sink.arrow()["v"].to_pylist() == ["same"]
+
+
+def test_a_late_row_without_a_key(sink):
+    """Everything that was applied since is searched for its original, and none of it is held."""
+    table = Table({"n": LONG, "body": STRING}, key=(), schemas=False)
+    late = table.insert(n=-1, body="late", partition=1)
+    applied = [table.insert(n=n, body=f"{n:010}" * 200) for n in range(100_000)]
+    for records in applied, [*applied, late]:
+        status, log = run_within(sink, records)
+        assert status == 0, log
+    assert sorted(sink.table(ITEMS).scan(selected_fields=("n",)).to_arrow()["n"].to_pylist()) == [*range(-1, 100_000)]
 
 
 def test_a_snapshot_of_a_wide_table(sink):

@@ -212,6 +212,8 @@ def test_a_type_rewrite_ends_while_another_worker_keeps_appending(sink, s3, serv
     with Frazil(tmp_path / "other") as frazil, concurrent.futures.ThreadPoolExecutor(1) as pool:
         frazil.warehouse = None
         other = RemoteSink(frazil.configure(**sink.frazil.settings), s3, sink.catalog)
+        # Its expiry removes the snapshots that would show a slow commit to have lost.
+        other.configure(history={"min_age": "0s", "max_snapshots": 1})
         sink.configure(catalog={"properties": s3.address(serve(s3.as_owner, read_slowly).url)})
         sink.set(column_types={"v": "string"})
         dump = sink.write(source.insert(id=100, v=100))

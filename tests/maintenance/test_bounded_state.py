@@ -6,8 +6,9 @@ import time
 import pytest
 
 from bed.frazil import FORMATS
-from bed.jobs.sink import ITEMS
+from bed.jobs.sink import ITEMS, rebuild
 from bed.stream.debezium import Table
+from bed.stream.dump import Record
 from bed.tables.stored import Stored
 
 # BigLake refuses a larger metadata file.
@@ -125,7 +126,9 @@ def test_a_round_over_128_topics_is_one_commit(sink, deletes):
     def rows():
         return sorted((row["_topic"], row["id"], row["v"]) for row in sink.rows("lake.all"))
 
-    sink.feed(table.insert(id=id, v="first") for table in tables for id in range(3))
+    # The first topic has far more than its 128th of a cut's memory.
+    busy = [tables[0].update(id=0, v="first") for _ in range(10_000)]
+    sink.feed([table.insert(id=id, v="first") for table in tables for id in range(3)], busy)
     assert len(stored.ids()) == 1
     assert rows() == sorted((table.topic, id, "first") for table in tables for id in range(3))
 
@@ -153,3 +156,24 @@ def test_a_late_event_loses_to_a_newer_one_that_was_trimmed(sink, source, items,
     sink.feed(late)
     assert sink.column("v", ITEMS) == {2: "late", 3: "first"} | ({1: "newer"} if newer == "update" else {})
     sink.frazil.call("verify", ITEMS)
+
+
+def test_last_positions_outlast_a_rebuild(sink, source, items):
+    first, late = source.insert(id=1, v="first"), source.update(id=1, v="late", partition=1)
+    sink.feed(first, source.update(id=1, v="newer"))
+    items.maintain(TRIM)
+    rebuild(sink)
+    sink.feed(late)
+    assert sink.column("v", ITEMS) == {1: "newer"}
+
+
+def test_schemas_count_against_the_bound(sink, items):
+    """The schemas fill nearly half of the file, and the snapshots of 1,000 partitions would fill more than the rest."""
+    columns = {f"column_with_a_long_name_{n}": n for n in range(400)}
+    for step in range(8):
+        columns[f"added{step}"] = step
+        sink.feed(Record("shop.public.items", None, {"id": step} | columns))
+    sink.configure(commit={"size": "16KiB"})
+    narrow = (Record("shop.public.items", None, {"id": n, "v": "x" * 400}, partition=n % 1000) for n in range(4000))
+    feed_within_the_bound(sink, narrow)
+    assert items.metadata()["last-sequence-number"] > 60

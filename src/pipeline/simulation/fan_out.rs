@@ -33,9 +33,8 @@ async fn one_decoded_batch_fills_two_tables() {
     let (batches, _) = decoder.take().unwrap();
 
     for name in &names {
-        let (shared, mut spans) = (batches.clone(), Spans::from([(at.clone(), Span { from: None, to: Some(3) })]));
-        assert!(Arc::ptr_eq(&shared[0].arrays[0], &batches[0].arrays[0]));
-        let flushed = open(name).await.flush(shared, &mut spans, &BTreeMap::new()).await.unwrap();
+        let mut spans = Spans::from([(at.clone(), Span { from: None, to: Some(3) })]);
+        let flushed = open(name).await.flush(batches.clone(), &mut spans, &BTreeMap::new()).await.unwrap();
         assert!(matches!(flushed, Flushed::Stored(_)));
 
         let table = Table::load(&catalog, name, &world.config.settings_of(name)).await.unwrap().unwrap();

@@ -11,10 +11,11 @@ mod snapshot;
 mod staging;
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use iceberg::{TableRequirement, TableUpdate};
+use tokio::time::Instant;
 
 use self::attempt::Attempt;
 pub use self::attempt::Landed;
@@ -26,6 +27,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::observe::metrics;
 use crate::retry::Retries;
 use crate::safeguard::Safeguard;
+
+/// After staging for this long, the table is reloaded before anything is sent. Had it moved far meanwhile, it might no
+/// longer show that the attempt lost, and the writer's files could not be used again.
+const SLOW_STAGING: Duration = Duration::from_millis(500);
 
 pub enum Change {
     Snapshot(Box<Edit>),
@@ -67,9 +72,15 @@ pub struct StagedChange<'a> {
 pub async fn publish(changes: Vec<StagedChange<'_>>) -> Vec<Result<Option<Landed>>> {
     let mut outcomes = Vec::new();
     for StagedChange { table, writer } in changes {
-        let mut driver = Driver { table, unresolved: Vec::new(), unneeded: BTreeSet::new() };
+        let mut driver =
+            Driver { table, unresolved: Vec::new(), unneeded: BTreeSet::new(), committed: BTreeSet::new() };
         let outcome = driver.drive(writer).await;
-        driver.discard(writer, outcome.as_ref().ok().and_then(Option::as_ref)).await;
+        let landed = outcome.as_ref().ok().and_then(Option::as_ref);
+        if let Some(snapshot) = landed.map(|landed| landed.snapshot_id).filter(|id| *id != 0) {
+            let table = &driver.table.name;
+            tracing::debug!(%table, snapshot, "table {table}: committed snapshot {snapshot}");
+        }
+        driver.discard(writer, landed).await;
         outcomes.push(outcome);
     }
     outcomes
@@ -81,6 +92,8 @@ struct Driver<'a> {
     unresolved: Vec<Attempt>,
     /// The manifests and metadata files of attempts that can never land.
     unneeded: BTreeSet<String>,
+    /// The files that landed attempts have added. With a rollback in between, more than one can land.
+    committed: BTreeSet<String>,
 }
 
 impl Driver<'_> {
@@ -88,9 +101,11 @@ impl Driver<'_> {
         let mut retries = Retries::for_conflicts();
         self.table.reload_history().await?;
         loop {
+            let staging_started = Instant::now();
             let Some(change) = writer.stage(self.table).await? else { return Ok(None) };
+            let is_outdated = staging_started.elapsed() > SLOW_STAGING && self.has_table_moved().await?;
             let (started, is_snapshot) = (Instant::now(), matches!(change, Change::Snapshot(_)));
-            let outcome = self.send(change).await;
+            let outcome = if is_outdated { Ok(Outcome::Conflict) } else { self.send(change).await };
             if is_snapshot {
                 metrics::commit(&self.table.name, started.elapsed(), matches!(outcome, Ok(Outcome::Conflict)));
             }
@@ -109,18 +124,17 @@ impl Driver<'_> {
                 self.unresolved.clear();
             }
             let may_retry = if failure.is_none() { retries.after_conflict().await } else { Ok(()) };
-            let base = self.table.loaded.location.clone();
-            if let Err(error) = self.table.refresh().await {
-                return Err(failure.unwrap_or(error));
-            }
+            let has_moved = match self.has_table_moved().await {
+                Ok(has_moved) => has_moved,
+                Err(error) => return Err(failure.unwrap_or(error)),
+            };
             let last = self.unresolved.last().map(|attempt| attempt.fate(self.table));
             if let Some(landed) = self.resolve_attempts() {
                 return Ok(Some(landed));
             }
             // Some catalogs refuse a commit that has lost a race, also to another branch, as a bad request.
-            let has_lost_a_race = |error: &Error| {
-                last == Some(Fate::Lost) || (error.kind == ErrorKind::Stop && self.table.loaded.location != base)
-            };
+            let has_lost_a_race =
+                |error: &Error| last == Some(Fate::Lost) || (error.kind == ErrorKind::Stop && has_moved);
             match failure {
                 Some(error) if has_lost_a_race(&error) => {
                     retries.after_conflict().await?;
@@ -138,6 +152,12 @@ impl Driver<'_> {
         }
     }
 
+    async fn has_table_moved(&mut self) -> Result<bool> {
+        let base = self.table.loaded.location.clone();
+        self.table.refresh().await?;
+        Ok(self.table.loaded.location != base)
+    }
+
     /// Makes one attempt. Unless the catalog confirms it, it is added to `unresolved`.
     async fn send(&mut self, change: Change) -> Result<Outcome<Landed>> {
         let (mut attempt, mut requirements, updates) = match change {
@@ -153,8 +173,7 @@ impl Driver<'_> {
         }
         let outcome = match table.catalog.commit(&table.name, &table.loaded, requirements, updates).await {
             Ok(Response { outcome: Outcome::Committed(loaded), .. }) => {
-                if let (Some(snapshot), Some(list)) = (attempt.snapshot, attempt.manifests.last()) {
-                    tracing::debug!(table = %table.name, snapshot = snapshot.id, "table {}: committed snapshot {}", table.name, snapshot.id);
+                if let Some(list) = attempt.manifests.last() {
                     table.manifests.keep(list, &attempt.landed.contents);
                 }
                 if let Err(error) = self.table.set_loaded(loaded) {
@@ -178,7 +197,10 @@ impl Driver<'_> {
         let mut landed = None;
         for attempt in std::mem::take(&mut self.unresolved) {
             match attempt.fate(self.table) {
-                Fate::Landed => landed = Some(attempt.landed),
+                Fate::Landed => {
+                    self.committed.extend(attempt.landed.edit.added.iter().map(|new| new.file.file_path().to_owned()));
+                    landed = Some(attempt.landed);
+                }
                 Fate::Lost => self.unneeded.extend(attempt.manifests.into_iter().chain(attempt.metadata_file)),
                 Fate::Pending | Fate::Unknown => self.unresolved.push(attempt),
             }
@@ -194,6 +216,6 @@ impl Driver<'_> {
         for new in edits.flat_map(|edit| &edit.added) {
             unneeded.remove(new.file.file_path());
         }
-        let _ = self.table.delete_files(unneeded.into_iter().collect()).await;
+        let _ = self.table.delete_files(unneeded.difference(&self.committed).cloned().collect()).await;
     }
 }
