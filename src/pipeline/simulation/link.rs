@@ -92,7 +92,7 @@ impl Link {
                             None,
                             message.key.as_deref().map(str::as_bytes),
                             message.value.as_deref().map(str::as_bytes),
-                            [],
+                            message.run.as_ref().map(|run| (&b"__debezium.context.runId"[..], Some(run.as_bytes()))),
                         );
                         reading.reach(message.offset + 1);
                     }

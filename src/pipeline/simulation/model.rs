@@ -40,6 +40,8 @@ pub struct Message {
     pub offset: Offset,
     pub key: Option<String>,
     pub value: Option<String>,
+    /// The run of the connector that sent it, which Debezium puts in a header. Plain records have none.
+    pub run: Option<String>,
     /// Its index in the log.
     event: usize,
 }
@@ -50,10 +52,11 @@ pub struct Model {
     log: Vec<Event>,
     rows: BTreeMap<usize, Value>,
     lsn: usize,
+    run: usize,
     /// Added to a key to give its partition.
     shift: usize,
-    /// A partition whose records the connector cannot deliver for now, and the events that wait for it.
-    delayed: Option<(usize, Vec<usize>)>,
+    /// A partition whose records the connector cannot deliver for now, and the events that wait for it, with their runs.
+    delayed: Option<(usize, Vec<(usize, usize)>)>,
 }
 
 /// What a table must hold at one cut.
@@ -66,24 +69,30 @@ pub struct Expected {
 impl Model {
     pub fn new(partitions: usize, stream: Stream) -> Self {
         let partitions = (0..partitions).map(|_| Vec::new()).collect();
-        Self { stream, partitions, log: Vec::new(), rows: BTreeMap::new(), lsn: 0, shift: 0, delayed: None }
+        Self { stream, partitions, log: Vec::new(), rows: BTreeMap::new(), lsn: 0, run: 0, shift: 0, delayed: None }
     }
 
     pub fn end(&self, partition: usize) -> Offset {
         self.partitions[partition].last().map_or(0, |last| last.offset + 1)
     }
 
-    fn send(&mut self, index: usize) {
+    fn send(&mut self, index: usize, run: usize) {
         let event = &self.log[index];
         if let Some((_, waiting)) = self.delayed.as_mut().filter(|(partition, _)| *partition == event.partition) {
-            return waiting.push(index);
+            return waiting.push((index, run));
         }
         let tombstone = (event.key.is_some() && event.row.is_none()).then_some(None);
         for value in [Some(event.value.clone())].into_iter().chain(tombstone) {
             let end = self.end(event.partition);
             // Offsets have gaps, as after compaction or transaction markers.
             let offset = end + i64::from(pick(5) == 0 && end > 0);
-            self.partitions[event.partition].push(Message { offset, key: event.key.clone(), value, event: index });
+            self.partitions[event.partition].push(Message {
+                offset,
+                key: event.key.clone(),
+                value,
+                run: (self.stream != Stream::Plain).then(|| run.to_string()),
+                event: index,
+            });
         }
     }
 
@@ -101,7 +110,7 @@ impl Model {
         };
         let (key, row) = (key.map(|id| json!({"id": id}).to_string()), id.and_then(|id| self.rows.get(&id).cloned()));
         self.log.push(Event { partition, key, value: value.to_string(), id, row });
-        self.send(self.log.len() - 1);
+        self.send(self.log.len() - 1, self.run);
     }
 
     pub fn change(&mut self) {
@@ -157,8 +166,9 @@ impl Model {
     /// The connector restarts, and sends its last events again.
     pub fn replay(&mut self) {
         if self.stream != Stream::Plain {
+            self.run += 1;
             for index in self.log.len().saturating_sub(1 + pick(15))..self.log.len() {
-                self.send(index);
+                self.send(index, self.run);
             }
         }
     }
@@ -171,8 +181,8 @@ impl Model {
     }
 
     pub fn end_delay(&mut self) {
-        for index in self.delayed.take().into_iter().flat_map(|(_, waiting)| waiting) {
-            self.send(index);
+        for (index, run) in self.delayed.take().into_iter().flat_map(|(_, waiting)| waiting) {
+            self.send(index, run);
         }
     }
 

@@ -69,7 +69,8 @@ class Site:
         follow(frazil, kafka, self.name, topics_regex=rf"{self.name}\..*")
         catalog = {"type": "rest", "uri": rest.url, "warehouse": self.name, "properties": s3.properties()}
         frazil.warehouse = None
-        frazil.configure(catalog=catalog, commit={"interval": "500ms"})
+        # The workers' gates are one catalog under several addresses.
+        frazil.configure(catalog=catalog | {"known_as": self.name}, commit={"interval": "500ms"})
 
     def __enter__(self) -> Self:
         return self
