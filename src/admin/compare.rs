@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use arrow::array::ArrayRef;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use crate::change::{Column, Key, Offsets, conform, hash_keys, hash_rows, render};
+use crate::change::{Column, Event, Key, Offsets, Op, conform, hash_keys, hash_rows, render};
 use crate::changelog::{self, Projection};
 use crate::error::{Result, excerpt};
 use crate::materialize::Identity;
+use crate::stored_state::positions;
 use crate::table::{LiveRows, Selection, Table};
 
 const NAMED_KEYS: usize = 20;
@@ -68,8 +69,8 @@ pub struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    /// Calls `visit` with the key of each change, and the columns that it lacked.
-    async fn scan_changes(&self, mut visit: impl FnMut(Key, &[String])) -> Result<()> {
+    /// Calls `visit` with each change and its key.
+    async fn scan_changes(&self, mut visit: impl FnMut(Key, &Event)) -> Result<()> {
         let Some((log, cut)) =
             self.reference.as_ref().and_then(|reference| reference.changelog).filter(|_| self.identity.is_key)
         else {
@@ -84,7 +85,7 @@ impl Comparison<'_> {
                     .zip(self.identity.hash(&arrays))
                     .filter(|(event, _)| cut.passed(&event.at, event.offset))
                 {
-                    visit(key, event.unavailable());
+                    visit(key, event);
                 }
             }
         }
@@ -101,8 +102,8 @@ impl Comparison<'_> {
             self.columns.len()
         ];
         if is_partial {
-            self.scan_changes(|_, lacking| {
-                for at in (0..is_loose.len()).filter(|at| lacking.contains(&self.columns[*at].name)) {
+            self.scan_changes(|_, event| {
+                for at in (0..is_loose.len()).filter(|at| event.unavailable().contains(&self.columns[*at].name)) {
                     is_loose[at] = true;
                 }
             })
@@ -177,12 +178,36 @@ impl Comparison<'_> {
                     }
                 })
                 .await?;
+            if is_partial {
+                self.excuse_late_changes(&mut tallies).await?;
+            }
             for (key, problem) in tallies.iter().filter_map(|(key, tally)| Some((*key, self.verdict(tally)?))) {
                 count += 1;
                 wrong.extend((wrong.len() < NAMED_KEYS).then_some((key, problem)));
             }
         }
         Ok((self.name(wrong).await?, count))
+    }
+
+    /// A partial fold says nothing of a key whose changes all lost to one that the changelog has trimmed.
+    async fn excuse_late_changes(&self, tallies: &mut HashMap<Key, Tally>) -> Result<()> {
+        let surplus = tallies.iter().filter(|(_, tally)| tally.is_mentioned && tally.held > tally.expected);
+        let keys: HashSet<Key> = surplus.map(|(key, _)| *key).collect();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let main = self.main.table;
+        let mut trimmed = positions::last_events(main, &keys, i64::MIN, &main.state()?.offsets).await?;
+        self.scan_changes(|key, event| {
+            if event.op != Op::Tombstone && trimmed.get(&key).is_some_and(|last| !last.beats(event)) {
+                trimmed.remove(&key);
+            }
+        })
+        .await?;
+        for (key, _) in trimmed.into_iter().filter(|(_, last)| !last.is_deleted) {
+            tallies.entry(key).or_default().is_mentioned = false;
+        }
+        Ok(())
     }
 
     fn verdict(&self, tally: &Tally) -> Option<&'static str> {

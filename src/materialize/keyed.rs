@@ -23,7 +23,7 @@ use crate::changelog::Window;
 use crate::config::{DELETED_COLUMN, DeleteFormat, MetadataColumn, TableSettings};
 use crate::error::Result;
 use crate::safeguard::Safeguard;
-use crate::stored_state::positions::{self, LastEvent};
+use crate::stored_state::positions;
 use crate::table::delete_files::write_keys;
 use crate::table::{PartitionKey, TableWriter};
 
@@ -134,9 +134,6 @@ impl Round<'_> {
             TableSettings { soft_deletes: true, .. } => Deletes::KeepValues,
             _ => Deletes::RemoveRows,
         };
-        if deletes != Deletes::ByVersion {
-            self.drop_older_than_trimmed(window, keys, &late, &mut selected.events).await?;
-        }
         // An envelope's tombstone has no place in the source's order, and its delete has done its work.
         let counts = |event: &Event| {
             event.op != Op::Truncate
@@ -148,13 +145,19 @@ impl Round<'_> {
             Some(late) => self.history(topic).of_keys(late, deletes, counts).await?,
             None => Vec::new(),
         };
-        let (new, kept_events) = (window.events.len(), std::mem::take(&mut selected.events));
+        let (new, mut order) = (window.events.len(), std::mem::take(&mut selected.events));
         self.load(window, &found).await?;
-        if window.events.len() == new {
-            return Ok(kept_events);
+        let loaded = new..window.events.len();
+        if !loaded.is_empty() {
+            keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
+            order = order::merge(&window.events, order.into_iter().chain(loaded.clone()));
         }
-        keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
-        Ok(order::merge(&window.events, kept_events.into_iter().chain(new..window.events.len())))
+        if deletes != Deletes::ByVersion {
+            // An applied event may be a replay that lost to a trimmed one, and must lose again.
+            let suspects: Vec<usize> = late.into_iter().chain(loaded).collect();
+            self.drop_older_than_trimmed(window, keys, &suspects, &mut order).await?;
+        }
+        Ok(order)
     }
 
     /// Takes out of `order` the events whose key has a newer one that the changelog has trimmed.
@@ -162,23 +165,18 @@ impl Round<'_> {
         &self,
         window: &Window,
         keys: &[Key],
-        late: &[usize],
+        suspects: &[usize],
         order: &mut Vec<usize>,
     ) -> Result<()> {
         let trimmed_ms = self.changelog.state()?.trimmed_ms.filter(|_| Safeguard::LastPositions.holds());
         // A copy does not know how far each partition had got, so any old event may be a late one.
-        let suspects = if self.original.is_some() { order.as_slice() } else { late };
+        let suspects = if self.original.is_some() { order.as_slice() } else { suspects };
         let time_ms = |at: &usize| window.events[*at].source_order().ts_ms;
         let suspects = || suspects.iter().filter(|at| Some(time_ms(at)) <= trimmed_ms);
         let Some(since_ms) = suspects().map(time_ms).min() else { return Ok(()) };
         let wanted = suspects().map(|at| keys[*at]).collect();
         let trimmed = positions::last_events(self.original.unwrap_or(self.table), &wanted, since_ms, self.cut).await?;
-        order.retain(|at| {
-            let event = &window.events[*at];
-            let is_newer =
-                |last: &LastEvent| last.at != event.at && event.source_order().is_older_than(&last.source_order);
-            !trimmed.get(&keys[*at]).is_some_and(is_newer)
-        });
+        order.retain(|at| !trimmed.get(&keys[*at]).is_some_and(|last| last.beats(&window.events[*at])));
         Ok(())
     }
 

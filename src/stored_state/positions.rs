@@ -35,6 +35,11 @@ pub struct LastEvent {
 }
 
 impl LastEvent {
+    /// Whether an event of the same key, which came later, loses to this one.
+    pub fn beats(&self, event: &Event) -> bool {
+        self.at != event.at && event.source_order().is_older_than(&self.source_order)
+    }
+
     /// The offset decides within a partition, and the source's order across partitions.
     fn replaces(&self, other: &Self) -> bool {
         match self.epoch.cmp(&other.epoch) {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use iceberg::spec::{Manifest, ManifestEntry, ManifestFile, ManifestList, SnapshotRef};
 
@@ -71,8 +72,21 @@ impl Table {
     /// Every entry, those of deleted files too.
     pub async fn manifest_entries(&self, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
         let bytes = self.store().read(&manifest.manifest_path).await?;
-        let parsed = Manifest::parse_avro(&super::avro_names::manifest_to_read(&bytes))
-            .map_err(|error| Error::from(error).at(&manifest.manifest_path))?;
-        Ok(parsed.into_parts().0.into_iter().map(Arc::unwrap_or_clone).collect())
+        parse_entries(&bytes).map_err(|error| error.at(&manifest.manifest_path))
     }
+}
+
+fn parse_entries(manifest: &Bytes) -> Result<Vec<ManifestEntry>> {
+    // The simulation would spend half of its time parsing the same bytes again.
+    #[cfg(test)]
+    thread_local!(static PARSED: std::cell::RefCell<HashMap<Bytes, Vec<ManifestEntry>>> = Default::default());
+    #[cfg(test)]
+    if let Some(entries) = PARSED.with_borrow(|parsed| parsed.get(manifest).cloned()) {
+        return Ok(entries);
+    }
+    let (entries, _) = Manifest::parse_avro(&super::avro_names::manifest_to_read(manifest))?.into_parts();
+    let entries: Vec<ManifestEntry> = entries.into_iter().map(Arc::unwrap_or_clone).collect();
+    #[cfg(test)]
+    PARSED.with_borrow_mut(|parsed| parsed.insert(manifest.clone(), entries.clone()));
+    Ok(entries)
 }

@@ -80,7 +80,8 @@ def test_each_line_of_a_json_log_is_json_up_to_the_last_error(feed, frazil, kafk
     kafka.send(feed.topic, [(None, b'{"\x1b\n')])
     log = frazil.run("--until-idle", "--log-format", "json", status=1).stderr
     lines = [json.loads(line) for line in log.splitlines()]
-    assert all(set(line) == {"timestamp", "level", "message"} for line in lines)
+    assert all(set(line) - {"table", "topic", "partition"} == {"timestamp", "level", "message"} for line in lines)
+    assert feed.table in {line.get("table") for line in lines}
     assert (lines[0]["level"], lines[-1]["level"]) == ("INFO", "ERROR")
     assert feed.table in lines[-1]["message"]
 

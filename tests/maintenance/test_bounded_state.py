@@ -162,7 +162,7 @@ def test_last_positions_outlast_a_rebuild(sink, source, items):
     first, late = source.insert(id=1, v="first"), source.update(id=1, v="late", partition=1)
     sink.feed(first, source.update(id=1, v="newer"))
     items.maintain(TRIM)
-    rebuild(sink)
+    rebuild(sink, "--accept-loss")
     sink.feed(late)
     assert sink.column("v", ITEMS) == {1: "newer"}
 
@@ -177,3 +177,13 @@ def test_schemas_count_against_the_bound(sink, items):
     narrow = (Record("shop.public.items", None, {"id": n, "v": "x" * 400}, partition=n % 1000) for n in range(4000))
     feed_within_the_bound(sink, narrow)
     assert items.metadata()["last-sequence-number"] > 60
+
+
+def test_a_replay_that_lost_to_a_trimmed_event_loses_again(sink, source, items):
+    """The key has moved twice. The first replay stays in the changelog, where the second one finds it."""
+    oldest, older, newest = (source.update(id=1, v=f"on {n}", partition=n) for n in range(3))
+    sink.feed(oldest, older, newest)
+    items.maintain(TRIM)
+    for replayed in older, oldest:
+        sink.feed(replayed)
+        assert sink.column("v", ITEMS) == {1: "on 2"}

@@ -12,7 +12,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use self::scenario::Report;
+use self::model::Stream;
+use self::scenario::{Report, stream_of};
 use crate::clock;
 use crate::safeguard::{REMOVED, Safeguard};
 
@@ -79,7 +80,9 @@ fn every_snapshot_equals_the_fold_up_to_its_cut() {
 #[test]
 fn it_fails_without_any_one_safeguard() {
     for removed in Safeguard::ALL {
-        let failure = USUAL_SEEDS.into_iter().find_map(|seed| Some((seed, run(seed, Some(removed)).err()?)));
+        // Few seeds need the last positions, and only those whose keys move.
+        let can_fail = |seed: &u64| removed != Safeguard::LastPositions || stream_of(*seed) == Stream::MovingKeys;
+        let failure = (0..1000).filter(can_fail).find_map(|seed| Some((seed, run(seed, Some(removed)).err()?)));
         let (seed, why) = failure.unwrap_or_else(|| panic!("no seed fails without {removed:?}"));
         println!("without {removed:?}, seed {seed} is the first to fail: {}", crate::error::excerpt(&why, 200));
         assert!(run(seed, None).is_ok(), "seed {seed} fails with every safeguard too");

@@ -28,6 +28,10 @@ pub struct Report {
     pub has_stopped: bool,
 }
 
+pub fn stream_of(seed: u64) -> Stream {
+    if seed % 5 == 4 { Stream::Plain } else { [Stream::Keyed, Stream::MovingKeys, Stream::Keyless][seed as usize % 3] }
+}
+
 /// The seed picks the format, so that any five neighbours cover all of them and append mode.
 fn config(seed: u64, state_dir: &std::path::Path) -> Config {
     let format = ["position", "vector", "equality", "rewrite"].get(seed as usize % 5);
@@ -150,12 +154,7 @@ async fn disturb(world: &Arc<World>, workers: &mut [Worker]) -> usize {
 pub async fn simulate(seed: u64) -> Result<Report, String> {
     seeded::install(seed);
     let state_dir = tempfile::tempdir().unwrap();
-    let stream = if seed % 5 == 4 {
-        Stream::Plain
-    } else {
-        [Stream::Keyed, Stream::MovingKeys, Stream::Keyless][seed as usize % 3]
-    };
-    let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream));
+    let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream_of(seed)));
     let report = play(world.clone()).await;
     world.dissolve();
     report

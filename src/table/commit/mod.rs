@@ -132,11 +132,13 @@ impl Driver<'_> {
             if let Some(landed) = self.resolve_attempts() {
                 return Ok(Some(landed));
             }
-            // Some catalogs refuse a commit that has lost a race, also to another branch, as a bad request.
-            let has_lost_a_race =
-                |error: &Error| last == Some(Fate::Lost) || (error.kind == ErrorKind::Stop && has_moved);
+            // Some catalogs refuse a commit that has lost a race, also to another branch, as a bad request. And only
+            // its writer can tell whether a change of metadata has landed, by staging it again.
+            let may_stage_again = |error: &Error| {
+                last == Some(Fate::Lost) || (has_moved && (error.kind == ErrorKind::Stop || !is_snapshot))
+            };
             match failure {
-                Some(error) if has_lost_a_race(&error) => {
+                Some(error) if may_stage_again(&error) => {
                     retries.after_conflict().await?;
                     self.table.refresh().await?;
                     if let Some(landed) = self.resolve_attempts() {
