@@ -65,9 +65,10 @@ def frazil(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]
         own += ["maintenance.compact=false"]
     if case.encoding == "schemaless":
         own += [f"defaults.column_types.{name}={kind}" for name, kind in COLUMN_TYPES.items()]
-    deletes = "position" if case.contender in PINNED else case.contender
+    deletes = "position" if case.contender in (*PINNED, "baseline") else case.contender
+    program = os.environ["FRAZIL_BASELINE_BIN"] if case.contender == "baseline" else binary()
     flags = ["--warehouse", str(stage.warehouse), "--deletes", deletes, *(f"--set={s}" for s in [*own, *settings])]
-    return [*_pinning(case.contender), binary(), "run", *flags]
+    return [*_pinning(case.contender), program, "run", *flags]
 
 
 def _pinning(contender: str) -> list[str]:

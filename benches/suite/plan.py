@@ -10,7 +10,8 @@ from suite.events import Base, Events
 PEERS = ("connect", "spark", "flink")
 # Frazil with `position` deletes, held to so many cores.
 PINNED = {"one-core": 1, "two-cores": 2}
-CONTENDERS = (*FORMATS, *PINNED, "floor", "duckdb", *PEERS)
+# `baseline` is another build of Frazil, with `position` deletes.
+CONTENDERS = (*FORMATS, *PINNED, "baseline", "floor", "duckdb", *PEERS)
 BACKLOGS = ("snapshot", "uniform", "skewed")
 WORKLOADS = (*BACKLOGS, "small", "large", "small-start", "large-start", "dump", "trickle")
 START_EVENTS = 100
@@ -81,5 +82,5 @@ def cases(
         if name in (workloads or WORKLOADS)
     ]
     if whole or (workloads and encodings and contenders):
-        return [case for case in chosen if case.possible()]
+        return [case for case in chosen if case.possible() and (contenders or case.contender != "baseline")]
     return [case for case in chosen if case.contender in DEFAULT.get((case.workload, case.encoding), ())]

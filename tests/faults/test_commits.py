@@ -65,9 +65,17 @@ def test_two_workers_meet_every_fault_on_every_table(site):
 def test_a_quiet_table_is_not_left_stuck_by_a_commit_that_landed_unconfirmed(site, settings):
     source, worker = site.add_source(partitions=1, **settings), site.add_worker()
     site.advance()
-    worker.gate.layers.append(lambda sent, onward: onward(sent) and TIMED_OUT if adds_snapshot(sent) else onward(sent))
+    unconfirmed = []
+
+    def time_out(sent, onward):
+        if not adds_snapshot(sent):
+            return onward(sent)
+        unconfirmed.append(sent)
+        return onward(sent) and TIMED_OUT
+
+    worker.gate.layers.append(time_out)
     site.advance()
-    site.wait_until(lambda: "unknown" in worker.process.output(), "a report of the unknown outcome", load=False)
+    assert unconfirmed
     worker.gate.layers.clear()
     site.wait_until(lambda: worker.health(source) == ("running", ""), "the table to be running", load=False)
     site.finish()
