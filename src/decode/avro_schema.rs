@@ -173,7 +173,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn union(&mut self, schema: &'a Value, namespace: &str, depth: usize) -> Decoded<(Wire, Shape)> {
-        let (mut wires, mut members) = (Vec::new(), Vec::new());
+        let (mut wires, mut members, mut full_names) = (Vec::new(), Vec::new(), Vec::new());
         let depth = if items(schema).filter(|branch| *branch != "null").count() > 1 { deeper(depth)? } else { depth };
         for branch in items(schema) {
             let (wire, shape) = self.compile(branch, namespace, depth)?;
@@ -186,9 +186,18 @@ impl<'a> Compiler<'a> {
                         .find_map(Value::as_str)
                         .unwrap_or_default();
                     members.push((name.rsplit('.').next().unwrap_or(name).to_owned(), shape));
+                    full_names.push(full_name(branch, namespace).unwrap_or_else(|| name.to_owned()));
                 }
             }
             wires.push(wire);
+        }
+        // Branches with one short name are told apart by their namespaces.
+        let mut counts: HashMap<String, usize> = HashMap::new();
+        for (name, _) in &members {
+            *counts.entry(name.clone()).or_default() += 1;
+        }
+        for ((name, _), full_name) in members.iter_mut().zip(full_names).filter(|((name, _), _)| counts[name] > 1) {
+            *name = full_name.replace('.', "_");
         }
         let shape = if members.len() > 1 {
             Shape::Struct(members)

@@ -85,6 +85,10 @@ impl Framer {
         self.avro.insert(id, compiled);
     }
 
+    pub fn forget(&mut self, id: SchemaId) {
+        self.avro.remove(&id);
+    }
+
     pub fn open<'a>(&mut self, bytes: &'a [u8], record: &Record<'_>) -> Decoded<Message<'a>> {
         if bytes.len() > MAX_MESSAGE_BYTES {
             return Err(Fault::bad(format_args!("it is larger than the limit of {} MiB", MAX_MESSAGE_BYTES >> 20)));

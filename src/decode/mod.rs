@@ -29,6 +29,7 @@ mod sink_layout;
 mod source_info;
 #[cfg(test)]
 mod tests;
+mod unmarked;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -40,12 +41,13 @@ use self::frame::{Body, Framer, Message, Schema};
 use self::key_form::{KeyForm, key_form};
 use self::options::WHOLE_KEY_COLUMN;
 pub use self::options::{Options, default_mode};
-use self::outline::{Outline, is_control_schema, outline};
+use self::outline::{Control, Outline, is_control_schema, outline};
 use self::plan::{Layout, Part, Plan};
 use self::rows::Rows;
 use self::shape::Shape;
 use self::sink_layout::Reshaper;
 use self::source_info::SourceInfo;
+use self::unmarked::Hints;
 use crate::change::{
     ChangeBatch, Column, Event, Op, Record, RecordFormat, SchemaId, SchemaText, TopicPartition, TypeSource,
 };
@@ -103,6 +105,12 @@ impl Decoder {
     pub fn learn(&mut self, id: SchemaId, schema: Result<&SchemaText, &str>) {
         self.keys.learn(id, schema);
         self.values.learn(id, schema);
+    }
+
+    /// Makes the next record that names this schema ask for it again.
+    pub fn forget(&mut self, id: SchemaId) {
+        self.keys.forget(id);
+        self.values.forget(id);
     }
 
     /// Whether the topic is one of Debezium's own, which never becomes a table.
@@ -165,13 +173,19 @@ impl Decoder {
             record.value.map(|bytes| self.values.open(bytes, record)).transpose()?.filter(|value| !value.is_null());
         let Some(value) = value else { return self.tombstone(at, record) };
         let named_control = value.schema.as_ref().is_some_and(|schema| is_control_schema(&schema.name));
-        let Some(outline) = outline(value.body(), record)?.filter(|_| !named_control) else {
-            self.is_control = first;
-            return if first {
-                Ok(())
-            } else {
-                Err(Fault::bad("it is one of Debezium's heartbeat, transaction or schema-change records"))
-            };
+        let has_row_schemas = self.has_row_schemas(&value, record)?;
+        let hints = Hints::new(&self.options, has_row_schemas);
+        let outline = match outline(value.body(), record, hints)? {
+            Ok(outline) if !named_control => outline,
+            Err(Control::InlineDdl { keeps_rows }) if keeps_rows || first => return Ok(()),
+            Err(Control::InlineDdl { .. }) => {
+                return Err(Fault::bad("it is a DDL statement that may have removed rows, which no event names"));
+            }
+            _ if first => {
+                self.is_control = true;
+                return Ok(());
+            }
+            _ => return Err(Fault::bad("it is one of Debezium's heartbeat, transaction or schema-change records")),
         };
         let outline = match &mut self.reshaper {
             None => Some(outline),
@@ -199,6 +213,22 @@ impl Decoder {
             (self.options.record_format, self.options.mode) = (outline.record_format, Some(mode));
         }
         Ok(())
+    }
+
+    fn has_row_schemas(&mut self, value: &Message<'_>, record: &Record<'_>) -> Decoded<bool> {
+        let table = value.schema.as_ref().and_then(|schema| schema.name.strip_suffix(".Value"));
+        let Some((table, key)) = table.zip(record.key) else { return Ok(false) };
+        match self.options.record_format {
+            RecordFormat::Unknown if self.options.mode.is_none() => {}
+            // The first record has settled it.
+            known => return Ok(known == RecordFormat::Flattened),
+        }
+        match self.keys.open(key, record) {
+            Ok(key) => Ok(key.schema.is_some_and(|schema| schema.name.strip_suffix(".Key") == Some(table))),
+            Err(Fault::NeedsSchema(id)) => Err(Fault::NeedsSchema(id)),
+            // A plain record's key can be any bytes.
+            Err(_) => Ok(false),
+        }
     }
 
     fn tombstone(&mut self, at: &TopicPartition, record: &Record<'_>) -> Decoded<()> {
@@ -244,9 +274,11 @@ impl Decoder {
         let reads_key = op != Op::Truncate
             && (outline.record_format != RecordFormat::Plain
                 || (mode == Mode::Upsert && self.options.settings.key.is_none()));
+        // StringConverter prints a struct in a form that cannot be read back, so the row must supply a named key.
+        let is_opaque = |key: &[u8]| self.options.settings.key.is_some() && key.starts_with(b"Struct{");
         let key = record
             .key
-            .filter(|_| reads_key)
+            .filter(|key| reads_key && !is_opaque(key))
             .map(|bytes| self.keys.open(bytes, record))
             .transpose()
             .map_err(|fault| fault.within("its key"))?
@@ -279,7 +311,7 @@ impl Decoder {
                 .then(|| record.header("__debezium.context.runId"))
                 .flatten()
                 .map(|run| xxhash_rust::xxh3::xxh3_64(run).cast_signed()),
-            ..Event::new(op, at.clone(), record.offset)
+            ..Event::new(if keyless { outline.source.op_without_key(op) } else { op }, at.clone(), record.offset)
         };
         // Where the Kafka key is not the table's, an update can change the table's key.
         let with_before =

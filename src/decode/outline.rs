@@ -7,6 +7,7 @@ use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::frame::Body;
 use super::scalar::Scalar;
 use super::source_info::SourceInfo;
+use super::unmarked::Hints;
 use crate::change::{Op, Record, RecordFormat};
 
 pub struct Outline<'a> {
@@ -16,6 +17,14 @@ pub struct Outline<'a> {
     /// For a record without an envelope, the record itself.
     pub after: Option<Body<'a>>,
     pub source: SourceInfo,
+}
+
+/// A record that changes no row by itself.
+pub enum Control {
+    /// Debezium's heartbeat, transaction or schema-change record, which has a topic of its own.
+    OwnTopic,
+    /// TiCDC sends a table's DDL among its rows.
+    InlineDdl { keeps_rows: bool },
 }
 
 /// The members that tell the kinds of record apart.
@@ -31,6 +40,8 @@ struct Members<'a> {
     flat_deleted: Option<Scalar<'a>>,
     flat_source: SourceInfo,
     control_names: u8,
+    /// As JSON text.
+    ddl: &'a str,
 }
 
 const CONTROL_NAMES: [&str; 7] =
@@ -89,6 +100,10 @@ impl<'a> Members<'a> {
                         }
                     })?;
                 }
+                "ddl" => {
+                    self.ddl = cursor.skip()?;
+                    self.note("ddl");
+                }
                 name if Self::wants_scalar(name) => self.set_scalar(name, cursor.scalar()?),
                 name => cursor.skip().map(|_| self.note(name))?,
             }
@@ -123,6 +138,28 @@ impl<'a> Members<'a> {
         input.end()
     }
 
+    /// Whether it has `before`, `after` and `op` as an envelope does, and nothing else but perhaps `ts_ms`.
+    fn is_bare_envelope(&self) -> bool {
+        let is_row = |row: Option<Option<Body<'_>>>| match row {
+            Some(Some(Body::Json(text))) => text.starts_with('{'),
+            Some(Some(Body::Avro(wire, _))) => matches!(wire, Wire::Record(_)),
+            row => matches!(row, Some(None)),
+        };
+        is_row(self.before)
+            && is_row(self.after)
+            && self.count == 3 + usize::from(self.control_names == 0b100_0000)
+            && parse_op(self.op.as_ref()).is_ok()
+    }
+
+    fn control(&self) -> Control {
+        if !self.source.as_ref().is_some_and(|source| source.is_ticdc) {
+            return Control::OwnTopic;
+        }
+        let statement = self.ddl.trim_start_matches(['"', ' ']).to_uppercase();
+        let alters_columns = statement.starts_with("ALTER ") && !statement.contains("PARTITION");
+        Control::InlineDdl { keeps_rows: statement.starts_with("CREATE ") || alters_columns }
+    }
+
     /// Schema changes and their history, transaction boundaries, and heartbeats, as they look without a schema.
     fn is_control(&self, record: &Record<'_>) -> bool {
         let has = |bits: u8| self.control_names & bits == bits;
@@ -144,8 +181,7 @@ fn parse_op(value: Option<&Scalar<'_>>) -> Decoded<Op> {
     op.ok_or_else(|| Fault::bad("its op is none of c, r, u, d and t"))
 }
 
-/// `None` for one of Debezium's heartbeat, transaction or schema-change records.
-pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outline<'a>>> {
+pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded<Result<Outline<'a>, Control>> {
     let mut members = Members::default();
     match body {
         Body::Json(text) | Body::Text(text) => members.read_json(text)?,
@@ -154,12 +190,15 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
     let has_rows = members.before.is_some() || members.after.is_some();
     let is_truncate = matches!(&members.op, Some(Scalar::Text(op)) if op == "t");
     let is_flat = members.flat_op.is_some() || members.flat_deleted.is_some();
+    if members.source.is_none() && hints.takes_bare_envelopes() && members.is_bare_envelope() {
+        members.source = Some(SourceInfo::default());
+    }
     if members.op.is_some()
         && (has_rows || is_truncate)
         && !is_flat
         && let Some(source) = members.source.take()
     {
-        return Ok(Some(Outline {
+        return Ok(Ok(Outline {
             record_format: RecordFormat::Envelope,
             op: parse_op(members.op.as_ref())?,
             before: members.before.flatten(),
@@ -168,11 +207,11 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
         }));
     }
     if !is_flat && members.is_control(record) {
-        return Ok(None);
+        return Ok(Err(members.control()));
     }
     let header_op = record.header("__op").map(|op| Scalar::Text(String::from_utf8_lossy(op)));
-    if !is_flat && header_op.is_none() && !record.headers().any(|(name, _)| name.starts_with(b"__debezium.")) {
-        return Ok(Some(Outline {
+    if !is_flat && header_op.is_none() && !hints.is_flattened(record) {
+        return Ok(Ok(Outline {
             record_format: RecordFormat::Plain,
             op: Op::Create,
             before: None,
@@ -187,5 +226,5 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>) -> Decoded<Option<Outlin
         None => Op::Update,
     };
     let (before, after) = if op == Op::Delete { (Some(body), None) } else { (None, Some(body)) };
-    Ok(Some(Outline { record_format: RecordFormat::Flattened, op, before, after, source: members.flat_source }))
+    Ok(Ok(Outline { record_format: RecordFormat::Flattened, op, before, after, source: members.flat_source }))
 }

@@ -59,8 +59,8 @@ impl Meaning {
             (Self::Bytes, Scalar::Text(text)) => Scalar::Bytes(base64(text)?),
             (Self::Decimal { scale }, Scalar::Text(text)) => Scalar::Decimal(base64(text)?, scale),
             (Self::Decimal { scale }, Scalar::Bytes(bytes)) => Scalar::Decimal(bytes.clone(), scale),
-            // PostgreSQL's infinite dates overflow differently in a snapshot and in the log.
-            (Self::Date, Scalar::Int(-622_191_234 | -2_147_472_692)) => Scalar::Days(LAST_DAY.into()),
+            // PostgreSQL's infinite dates overflow differently in a snapshot, in the log, and between releases.
+            (Self::Date, Scalar::Int(-622_191_234 | -2_147_472_692 | 2_146_033_979)) => Scalar::Days(LAST_DAY.into()),
             (Self::Date, Scalar::Int(-625_821_272 | -2_147_472_691)) => Scalar::Days(FIRST_DAY.into()),
             (Self::Date, Scalar::Int(days)) => Scalar::Days(*days),
             (Self::Date, Scalar::Text(text)) => Scalar::Days(match parse_instant(text)? {

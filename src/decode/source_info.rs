@@ -1,13 +1,18 @@
 //! Debezium's `source` block: when a change happened, and where in the database's log.
 
 use super::scalar::Scalar;
-use crate::change::{Position, SnapshotMark};
+use crate::change::{Op, Position, SnapshotMark};
 
 #[derive(Default)]
 pub struct SourceInfo {
     pub ts_ms: Option<i64>,
     pub snapshot: SnapshotMark,
+    /// Whether the event is part of a snapshot that is not incremental.
+    pub in_snapshot: bool,
     pub is_mongo: bool,
+    pub is_ticdc: bool,
+    /// SQL Server sends some updates as a delete and an insert at one position. This is the second of those.
+    pub is_second_half: bool,
     sequence: Option<[u64; 2]>,
     lsn: Option<u64>,
     binlog: [Option<u64>; 3],
@@ -35,6 +40,7 @@ impl SourceInfo {
                 | "ord"
                 | "commit_lsn"
                 | "change_lsn"
+                | "event_serial_no"
                 | "commit_scn"
                 | "scn"
         )
@@ -44,8 +50,13 @@ impl SourceInfo {
         let sql_server_lsn = |text: &str| u128::from_str_radix(&text.replace(':', ""), 16).ok();
         match (name, value) {
             ("ts_ms", Scalar::Int(millis)) => self.ts_ms = Some(*millis),
-            ("snapshot", Scalar::Text(text)) => self.snapshot = SnapshotMark::from_code(text),
-            ("connector", Scalar::Text(text)) => self.is_mongo = text == "mongodb",
+            ("snapshot", Scalar::Text(text)) => {
+                self.snapshot = SnapshotMark::from_code(text);
+                self.in_snapshot = text == "true" || matches!(self.snapshot, SnapshotMark::First | SnapshotMark::Last);
+            }
+            ("snapshot", flag) => self.in_snapshot = flag.as_bool() == Some(true),
+            ("connector", Scalar::Text(text)) => (self.is_mongo, self.is_ticdc) = (text == "mongodb", text == "TiCDC"),
+            ("event_serial_no", Scalar::Int(number)) => self.is_second_half = *number > 1,
             ("sequence", Scalar::Text(text)) => self.sequence = parse_sequence(text),
             ("lsn", Scalar::Int(lsn)) => self.lsn = Some(lsn.cast_unsigned()),
             ("file", Scalar::Text(text)) => {
@@ -59,6 +70,16 @@ impl SourceInfo {
             ("commit_scn", Scalar::Text(text)) => self.scn[0] = text.parse().ok(),
             ("scn", Scalar::Text(text)) => self.scn[1] = text.parse().ok(),
             _ => {}
+        }
+    }
+
+    /// For a table without a key, where inserts that share a position could pass for replays.
+    pub fn op_without_key(&self, op: Op) -> Op {
+        match op {
+            // Older connectors send a snapshot's rows as inserts.
+            Op::Create if self.in_snapshot => Op::Read,
+            Op::Create if self.is_second_half => Op::Update,
+            op => op,
         }
     }
 

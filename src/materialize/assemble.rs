@@ -120,18 +120,13 @@ impl<'a> Assembler<'a> {
             .stored
             .read(self.table, self.history.identity, &keys.into_iter().collect::<Vec<_>>(), &stored_columns)
             .await?;
-        let is_departed = |version: &&Version| {
-            version.fills.iter().flat_map(|(_, sources)| sources).any(|source| matches!(source, Source::Departed(_)))
-        };
-        let since_ms = versions
-            .iter()
-            .copied()
-            .filter(is_departed)
-            .map(|version| self.window.events[version.event].source_order().ts_ms)
-            .min();
-        let positions = sources()
+        let positions: HashSet<Position> = sources()
             .filter_map(|(_, source)| if let Source::Departed(position) = source { Some(position) } else { None })
             .collect();
+        // The delete has the time of the insert that it is paired with, which a row's last event need not be.
+        let events = if positions.is_empty() { &[] } else { self.window.events.as_slice() };
+        let inserts = events.iter().filter(|event| event.position.is_some_and(|own| positions.contains(&own)));
+        let since_ms = inserts.map(|event| event.source_order().ts_ms).min();
         let departed = self.departed(positions, since_ms).await?;
         let count = self.columns.len();
         let column = |column: usize| match filled.binary_search(&column) {

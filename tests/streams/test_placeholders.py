@@ -116,3 +116,11 @@ def test_a_key_change_keeps_its_value_after_the_old_snapshots_expired(sink):
     sink.feed(gone)
     sink.feed(born)
     assert sink.column("v") == {2: "moved"}
+
+
+def test_a_moved_value_outlasts_an_update_in_the_commit_of_the_insert(sink, source):
+    first = source.insert(id=1, v="moved")
+    *gone, born = source.change_key({"id": 1}, id=2, v=PLACEHOLDER)
+    sink.feed(first, gone)
+    sink.feed(born, source.update(id=2, v=PLACEHOLDER))
+    assert sink.column("v") == {2: "moved"}

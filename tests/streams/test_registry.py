@@ -176,3 +176,26 @@ def test_damaged_avro_becomes_dead_letters(sink, publish):
     sink.feed([publish(schema, body) for body in bodies], Record(TOPIC, None, b"\0\0"), publish(schema, sized_block))
     assert sink.rows() == [{"id": 1, "v": None, "list": [1, 2]}]
     assert [row["offset"] for row in sink.rows(DEAD_LETTERS, "offset")] == list(range(len(bodies) + 1))
+
+
+def test_a_schema_that_was_not_found_is_asked_for_again(sink):
+    class Lagging(Registry):
+        def answer(self, *request):
+            found = super().answer(*request)
+            return found if len(self.requests) > 1 else (404, {"error_code": 40403, "message": "Schema not found"})
+
+    schema = {"type": "record", "name": "Click", "fields": [{"name": "id", "type": "int"}]}
+    with Lagging() as registry:
+        sink.configure(schema_registry={"url": registry.url}, errors={"tolerance": "all"})
+        schema_id = registry.register("value", schema)
+        sink.feed(Record(TOPIC, None, framed(schema_id, datum(schema, {"id": id}))) for id in range(4))
+    assert sink.rows() == [{"id": 1}, {"id": 2}, {"id": 3}]
+    assert len(sink.arrow(DEAD_LETTERS)) == 1
+
+
+def test_branches_of_a_union_may_share_a_short_name(sink, registry):
+    sink.configure(schema_registry={"url": registry.url})
+    branches = [{"type": "record", "name": f"{own}.Sack", "fields": [{"name": "kg", "type": "int"}]} for own in "ab"]
+    schema = {"type": "record", "name": "Load", "fields": [{"name": "x", "type": branches}]}
+    sink.feed(Record(TOPIC, None, framed(registry.register("value", schema), varint(1) + varint(7))))
+    assert sink.arrow().to_pylist() == [{"x": {"a_Sack": None, "b_Sack": {"kg": 7}}}]

@@ -67,6 +67,7 @@ POSTGRESQL = {
     "first": (temporal("Timestamp"), -9223372036832400, "timestamp", datetime.min),
     "last_zoned": (temporal("ZonedTimestamp"), "infinity", "timestamptz", datetime.max.replace(tzinfo=UTC)),
     "last_day": (temporal("Date"), -2147472692, "date", date.max),
+    "last_day_of_3_7": (temporal("Date"), 2146033979, "date", date.max),
     "shape": (
         GEOMETRY,
         {"wkb": b64(b"\1"), "srid": None},
