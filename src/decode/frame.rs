@@ -62,7 +62,8 @@ pub struct Framer {
     apicurio: bool,
     /// Each with the bytes that come before the payload, so that a repeated schema is compared and not parsed.
     json: Vec<(Vec<u8>, Option<Arc<Schema>>)>,
-    avro: HashMap<SchemaId, Result<Arc<Schema>, String>>,
+    /// A failure has its cause, and how often it was met.
+    avro: HashMap<SchemaId, Result<Arc<Schema>, (String, u64)>>,
 }
 
 impl Framer {
@@ -82,11 +83,8 @@ impl Framer {
         if self.avro.values().filter(|known| known.is_err()).count() > 64 {
             self.avro.retain(|_, known| known.is_ok());
         }
-        self.avro.insert(id, compiled);
-    }
-
-    pub fn forget(&mut self, id: SchemaId) {
-        self.avro.remove(&id);
+        let misses = self.avro.get(&id).and_then(|known| known.as_ref().err()).map_or(0, |(_, misses)| *misses);
+        self.avro.insert(id, compiled.map_err(|cause| (cause, misses)));
     }
 
     pub fn open<'a>(&mut self, bytes: &'a [u8], record: &Record<'_>) -> Decoded<Message<'a>> {
@@ -94,9 +92,14 @@ impl Framer {
             return Err(Fault::bad(format_args!("it is larger than the limit of {} MiB", MAX_MESSAGE_BYTES >> 20)));
         }
         let Some((id, payload)) = self.schema_id(bytes, record) else { return self.open_json(bytes) };
-        match self.avro.get(&id).ok_or(Fault::NeedsSchema(id))? {
+        match self.avro.get_mut(&id).ok_or(Fault::NeedsSchema(id))? {
             Ok(schema) => Ok(Message { schema: Some(schema.clone()), payload: Payload::Avro(payload) }),
-            Err(cause) => Err(Fault::bad(format_args!("{id}: {cause}"))),
+            Err((cause, misses)) => {
+                // A replica of the registry can lag, so it is asked again, at intervals that double.
+                *misses += 1;
+                let asks_again = *misses > 1 && misses.is_power_of_two();
+                Err(if asks_again { Fault::NeedsSchema(id) } else { Fault::bad(format_args!("{id}: {cause}")) })
+            }
         }
     }
 

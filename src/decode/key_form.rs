@@ -3,7 +3,9 @@
 use super::cursor::Cursor;
 use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::frame::{Body, Message};
+use super::options::{Options, WHOLE_KEY_COLUMN};
 use super::shape::Shape;
+use crate::change::{Op, RecordFormat};
 
 #[derive(Clone, Default, PartialEq)]
 pub enum KeyForm {
@@ -19,6 +21,18 @@ pub fn text_as_json(text: &str) -> String {
     } else {
         serde_json::Value::from(text).to_string()
     }
+}
+
+/// StringConverter prints a struct as `Struct{id=1}`, which is not the value of the column that `key` names. The row
+/// has that value, and only a tombstone that is itself the delete has to take it from the text.
+pub fn readable_key<'a>(key: &'a [u8], op: Op, options: &Options) -> Option<&'a [u8]> {
+    let Some(fields) = key.strip_prefix(b"Struct{").filter(|_| options.whole_key_column() != WHOLE_KEY_COLUMN) else {
+        return Some(key);
+    };
+    let value = fields.strip_prefix(options.whole_key_column().as_bytes())?.strip_prefix(b"=")?.strip_suffix(b"}")?;
+    // A comma may begin another field, and a quote would be read as JSON's.
+    let is_plain = !value.iter().any(|byte| b",\"{".contains(byte));
+    (op == Op::Tombstone && options.record_format != RecordFormat::Envelope && is_plain).then_some(value)
 }
 
 /// A key's body, and its form where that is not `known`.

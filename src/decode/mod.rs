@@ -38,7 +38,7 @@ use self::context::{Context, Placeholder};
 pub use self::fault::Fault;
 use self::fault::{Decoded, MAX_SPARSE_COLUMNS};
 use self::frame::{Body, Framer, Message, Schema};
-use self::key_form::{KeyForm, key_form};
+use self::key_form::{KeyForm, key_form, readable_key};
 use self::options::WHOLE_KEY_COLUMN;
 pub use self::options::{Options, default_mode};
 use self::outline::{Control, Outline, is_control_schema, outline};
@@ -47,7 +47,7 @@ use self::rows::Rows;
 use self::shape::Shape;
 use self::sink_layout::Reshaper;
 use self::source_info::SourceInfo;
-use self::unmarked::Hints;
+use self::unmarked::{Hints, has_context};
 use crate::change::{
     ChangeBatch, Column, Event, Op, Record, RecordFormat, SchemaId, SchemaText, TopicPartition, TypeSource,
 };
@@ -105,12 +105,6 @@ impl Decoder {
     pub fn learn(&mut self, id: SchemaId, schema: Result<&SchemaText, &str>) {
         self.keys.learn(id, schema);
         self.values.learn(id, schema);
-    }
-
-    /// Makes the next record that names this schema ask for it again.
-    pub fn forget(&mut self, id: SchemaId) {
-        self.keys.forget(id);
-        self.values.forget(id);
     }
 
     /// Whether the topic is one of Debezium's own, which never becomes a table.
@@ -177,7 +171,7 @@ impl Decoder {
         let hints = Hints::new(&self.options, has_row_schemas);
         let outline = match outline(value.body(), record, hints)? {
             Ok(outline) if !named_control => outline,
-            Err(Control::InlineDdl { keeps_rows }) if keeps_rows || first => return Ok(()),
+            Err(Control::InlineDdl { keeps_rows: true }) => return Ok(()),
             Err(Control::InlineDdl { .. }) => {
                 return Err(Fault::bad("it is a DDL statement that may have removed rows, which no event names"));
             }
@@ -225,7 +219,7 @@ impl Decoder {
         }
         match self.keys.open(key, record) {
             Ok(key) => Ok(key.schema.is_some_and(|schema| schema.name.strip_suffix(".Key") == Some(table))),
-            Err(Fault::NeedsSchema(id)) => Err(Fault::NeedsSchema(id)),
+            Err(Fault::NeedsSchema(id)) if matches!(value.body(), Body::Avro(..)) => Err(Fault::NeedsSchema(id)),
             // A plain record's key can be any bytes.
             Err(_) => Ok(false),
         }
@@ -274,11 +268,10 @@ impl Decoder {
         let reads_key = op != Op::Truncate
             && (outline.record_format != RecordFormat::Plain
                 || (mode == Mode::Upsert && self.options.settings.key.is_none()));
-        // StringConverter prints a struct in a form that cannot be read back, so the row must supply a named key.
-        let is_opaque = |key: &[u8]| self.options.settings.key.is_some() && key.starts_with(b"Struct{");
         let key = record
             .key
-            .filter(|key| reads_key && !is_opaque(key))
+            .filter(|_| reads_key)
+            .and_then(|key| readable_key(key, op, &self.options))
             .map(|bytes| self.keys.open(bytes, record))
             .transpose()
             .map_err(|fault| fault.within("its key"))?
@@ -323,7 +316,7 @@ impl Decoder {
             is_keyless: keyless,
             needs_key: mode == Mode::Upsert && !keyless && op != Op::Truncate,
             // Without its markers a flattened record passes for a plain one, and can still hold a placeholder.
-            is_debezium: outline.record_format != RecordFormat::Plain || mode == Mode::Upsert,
+            is_debezium: outline.record_format != RecordFormat::Plain || mode == Mode::Upsert || has_context(record),
             bytes: record.value.map_or(0, <[u8]>::len) + record.key.map_or(0, <[u8]>::len),
         };
         self.add(&rows, &event)?;
@@ -404,14 +397,6 @@ impl Decoder {
             }
             shape => shape,
         };
-        let named = self
-            .options
-            .settings
-            .key
-            .iter()
-            .flatten()
-            .filter(|name| *name != MetadataColumn::Topic.column_name())
-            .collect::<Vec<_>>();
         let table_key_is_id = self.options.key.as_ref().is_some_and(|key| *key == ["_id"])
             || self.current.as_ref().is_some_and(|(_, plan)| plan.key_names == ["_id"]);
         let layout = Layout {
@@ -419,8 +404,7 @@ impl Decoder {
             row,
             key: key_schema.map(|schema| &schema.shape),
             key_fields: if let KeyForm::Fields(fields) = &key_form { Some(fields) } else { None },
-            whole_key: (key_form == KeyForm::Whole)
-                .then(|| if let [only] = named[..] { only.as_str() } else { WHOLE_KEY_COLUMN }),
+            whole_key: (key_form == KeyForm::Whole).then(|| self.options.whole_key_column()),
             is_document: if has_no_row {
                 table_key_is_id && key_form == KeyForm::Fields(vec!["id".into()])
             } else {

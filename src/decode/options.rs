@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::change::{Column, RecordFormat};
-use crate::config::{Mode, TableSettings};
+use crate::config::{MetadataColumn, Mode, TableSettings};
 
 /// The column of a Kafka key that is a single value.
 pub const WHOLE_KEY_COLUMN: &str = "_key";
@@ -33,6 +33,12 @@ impl Options {
         let listed = |list: &Vec<String>| list.iter().any(|item| item == field || item == name);
         let included = self.settings.include.as_ref().map_or(!only_on_request, listed);
         included || self.settings.order_by.as_deref() == Some(name)
+    }
+
+    /// The column that a Kafka key of a single value fills: the one that `key` names, if it names just one.
+    pub fn whole_key_column(&self) -> &str {
+        let mut named = self.settings.key.iter().flatten().filter(|name| *name != MetadataColumn::Topic.column_name());
+        named.next().filter(|_| named.next().is_none()).map_or(WHOLE_KEY_COLUMN, String::as_str)
     }
 
     pub fn excludes(&self, field: &str, name: &str) -> bool {

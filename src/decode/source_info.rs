@@ -76,8 +76,8 @@ impl SourceInfo {
     /// For a table without a key, where inserts that share a position could pass for replays.
     pub fn op_without_key(&self, op: Op) -> Op {
         match op {
-            // Older connectors send a snapshot's rows as inserts.
-            Op::Create if self.in_snapshot => Op::Read,
+            // Older connectors send a snapshot's rows as inserts. Where inserts may tie, all are kept as they are.
+            Op::Create if self.in_snapshot && self.position().is_some_and(|position| !position.may_tie(op)) => Op::Read,
             Op::Create if self.is_second_half => Op::Update,
             op => op,
         }

@@ -37,16 +37,22 @@ impl Hints {
     }
 
     pub fn is_flattened(self, record: &Record<'_>) -> bool {
-        let has_context = record.headers().any(|(name, _)| name.starts_with(b"__debezium."));
+        let has_context = has_context(record);
+        // Without a key nothing says which row an event replaces. An outbox event has an id of its own, and shares its
+        // key with the other events of its aggregate.
+        let names_a_row = || record.key.is_some() && record.header("id").is_none();
         match self.known {
             _ if self.imitates_a_sink => has_context,
             RecordFormat::Unknown if self.mode.is_some() || self.has_key => has_context,
-            // Without a key nothing says which row an event replaces. An outbox event has an id of its own, and shares
-            // its key with the other events of its aggregate.
-            RecordFormat::Unknown if has_context => record.key.is_some() && record.header("id").is_none(),
+            RecordFormat::Unknown if has_context => names_a_row(),
             RecordFormat::Unknown | RecordFormat::Flattened => has_context || self.has_row_schemas,
-            RecordFormat::Plain => false,
+            RecordFormat::Plain => has_context && names_a_row(),
             RecordFormat::Envelope => has_context,
         }
     }
+}
+
+/// Whether it has the headers that Debezium puts on every record.
+pub fn has_context(record: &Record<'_>) -> bool {
+    record.headers().any(|(name, _)| name.starts_with(b"__debezium."))
 }

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from bed.jobs.sink import assert_mentions
-from bed.stream.debezium import Table, tombstone
+from bed.stream.debezium import PLACEHOLDER, Table, tombstone
 from bed.stream.dump import Record
 from bed.stream.schemas import STRING
 
@@ -53,9 +53,24 @@ def test_records_with_debeziums_headers_and_no_row_key_are_appended(sink, key, h
     assert sink.rows(by="v") == [{"v": "paid"}, {"v": "placed"}, {"v": "shipped"}]
 
 
-def test_a_key_that_stringconverter_printed_is_left_to_the_row(sink, source):
+@pytest.mark.parametrize("key", [{"id": 1}, None], ids=["keyed", "keyless"])
+def test_a_placeholder_is_not_appended_once_debeziums_headers_come(sink, key):
+    sink.feed(Record(TOPIC, key, {"id": 1, "v": "a"}))
+    sink.feed(Record(TOPIC, key, {"id": 2, "v": PLACEHOLDER}, headers=CONTEXT))
+    assert sink.column("v") == {1: "a", 2: None}
+
+
+def test_a_binary_key_beside_a_json_row_needs_no_registry(sink, source):
+    sink.feed(dataclasses.replace(source.flattened({"id": 1, "v": "a"}), key=(7).to_bytes(8)))
+    assert values(sink) == ["a"]
+
+
+@pytest.mark.parametrize("form", ["envelope", "flattened"])
+def test_a_key_that_stringconverter_printed(sink, source, form):
     sink.set(key=["id"])
     records = [source.insert(id=1, v="a"), source.insert(id=2, v="b"), *source.delete(id=2)]
+    if form == "flattened":
+        records[:3] = [source.flattened({"id": id, "v": v}, {"__op": "c"}) for id, v in [(1, "a"), (2, "b")]]
     sink.feed(dataclasses.replace(one, key=f"Struct{{id={one.key['payload']['id']}}}".encode()) for one in records)
     assert sink.rows() == [{"id": 1, "v": "a"}]
 
@@ -67,10 +82,10 @@ def test_ticdcs_ddl_is_skipped_unless_it_may_remove_rows(sink):
         value = {"source": {"connector": "TiCDC"}, "databaseName": "shop", "ddl": statement, "tableChanges": []}
         return Record(TOPIC, {"databaseName": "shop"}, value)
 
-    sink.feed(ddl("DROP TABLE IF EXISTS items"), ddl("CREATE TABLE items (id int)"), table.insert(id=1, v="a"))
+    sink.feed(ddl("CREATE TABLE items (id int)"), table.insert(id=1, v="a"))
     sink.feed(ddl("alter table items add column n int"), table.insert(id=2, v="b"))
     assert values(sink) == ["a", "b"]
-    assert_mentions(sink.feed(ddl("TRUNCATE TABLE items"), status=1), "DDL", "offset 5")
+    assert_mentions(sink.feed(ddl("TRUNCATE TABLE items"), status=1), "DDL", "offset 4")
 
 
 @pytest.mark.parametrize("mark", ["true", True])

@@ -284,7 +284,6 @@ impl<'a> Ingest<'a> {
     /// Deals with a record that did not decode at once: by fetching its schemas, or as a dead letter.
     async fn handle_fault(&mut self, at: &TopicPartition, record: &Record<'_>, mut fault: Fault) -> Result<()> {
         let Some(decoder) = self.decoders.get_mut(&at.topic) else { return Ok(()) };
-        let mut missing = Vec::new();
         while let Fault::NeedsSchema(id) = fault {
             let Some(registry) = &self.context.services.registry else {
                 // On a topic that has been JSON so far this is junk; otherwise the setting is missing, and no record is
@@ -296,15 +295,8 @@ impl<'a> Ingest<'a> {
                     "it looks like Avro with {id}, and no schema registry is set; pass --schema-registry URL"
                 )));
             };
-            let schema = registry.fetch(id).await?;
-            decoder.learn(id, schema.as_ref().map_err(String::as_str));
-            let decoded = decoder.decode(at, record);
-            // A replica of the registry can lag, so a schema that it lacks now may be there for the next record.
-            missing.extend(schema.is_err().then_some(id));
-            if !matches!(decoded, Err(Fault::NeedsSchema(_))) {
-                missing.drain(..).for_each(|id| decoder.forget(id));
-            }
-            match decoded {
+            decoder.learn(id, registry.fetch(id).await?.as_ref().map_err(String::as_str));
+            match decoder.decode(at, record) {
                 Ok(()) => return Ok(()),
                 Err(next) => fault = next,
             }
