@@ -130,6 +130,11 @@ impl Driver<'_> {
             };
             let last = self.unresolved.last().map(|attempt| attempt.fate(self.table));
             if let Some(landed) = self.resolve_attempts() {
+                if let Some(error) = failure {
+                    // Nothing else would explain the wait for an answer that never came.
+                    let (table, snapshot) = (&self.table.name, landed.snapshot_id);
+                    tracing::info!(%table, snapshot, "table {table}: a commit landed despite this: {error}");
+                }
                 return Ok(Some(landed));
             }
             // Some catalogs refuse a commit that has lost a race, also to another branch, as a bad request. And only
