@@ -96,6 +96,8 @@ pub async fn expire(
     if expired.is_empty() {
         return Ok(());
     }
+    let ids = || expired.iter().map(|snapshot| snapshot.snapshot_id()).collect::<Vec<_>>();
+    tracing::debug!(table = %table.name, "table {}: expired snapshots {:?}", table.name, ids());
     work.expired_snapshots += expired.len();
     work.deleted_files += match delete_files(table, &expired, statistics).await {
         // Someone else is deleting the same files. What is left is an orphan, and goes later.
@@ -141,10 +143,7 @@ fn neighbours(table: &Table) -> Vec<&SnapshotRef> {
     let is_one_line = metadata.snapshots().all(|snapshot| {
         line.iter().any(|own| own.snapshot_id() == snapshot.snapshot_id()) || is_tagged(snapshot.snapshot_id())
     });
-    let mut found: Vec<_> =
-        metadata.snapshots().filter(|snapshot| !is_one_line || !inner.contains(&snapshot.snapshot_id())).collect();
-    found.sort_by_key(|snapshot| snapshot.sequence_number());
-    found
+    metadata.snapshots().filter(|snapshot| !is_one_line || !inner.contains(&snapshot.snapshot_id())).collect()
 }
 
 /// Returns how many files it deleted. `expired` must be out of the table's metadata already.
@@ -169,7 +168,10 @@ async fn delete_files(table: &Table, expired: &[SnapshotRef], mut paths: Vec<Str
     // A snapshot that was rolled back shares files with the middle of the line that it forked from.
     let oldest = ancestry(metadata, table.head()).last().map(|snapshot| snapshot.sequence_number());
     let forked = expired.iter().any(|snapshot| Some(snapshot.sequence_number()) > oldest);
-    for snapshot in if forked { metadata.snapshots().collect() } else { neighbours(table) } {
+    let mut sharing = if forked { metadata.snapshots().collect() } else { neighbours(table) };
+    // The metadata has them in no order, and a simulation's seed must repeat its requests.
+    sharing.sort_by_key(|snapshot| snapshot.sequence_number());
+    for snapshot in sharing {
         retained.extend(
             table
                 .manifest_list(snapshot)

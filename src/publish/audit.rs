@@ -27,7 +27,7 @@ pub struct Audit {
 
 fn snapshot_of<'a>(table: &'a Table, snapshot_id: i64, version: &str) -> Result<&'a SnapshotRef> {
     let snapshot = table.metadata().snapshot_by_id(snapshot_id);
-    snapshot.ok_or_else(|| Error::stop(format!("{version} names a snapshot that has expired")))
+    snapshot.ok_or_else(|| Error::stop(format!("{version} names snapshot {snapshot_id}, which has expired")))
 }
 
 async fn contents_at(table: &Table, snapshot_id: i64, version: &str) -> Result<Contents> {

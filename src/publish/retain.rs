@@ -18,9 +18,29 @@ fn horizon_ms(table: &Table, expired: &[SnapshotRef]) -> i64 {
     let ids: BTreeSet<i64> = expired.iter().map(|snapshot| snapshot.snapshot_id()).collect();
     let staying =
         ancestry(table.metadata(), table.head()).take_while(|snapshot| !ids.contains(&snapshot.snapshot_id()));
-    let whole_ms = staying.map(|snapshot| snapshot.timestamp_ms()).min().unwrap_or(0);
+    let staying: Vec<&SnapshotRef> = staying.collect();
+    let whole_ms = staying.iter().map(|snapshot| snapshot.timestamp_ms()).min().unwrap_or(0);
+    let oldest = staying.last().map(|snapshot| snapshot.sequence_number());
+    let undone = expired.iter().filter(|snapshot| Some(snapshot.sequence_number()) > oldest);
     // A snapshot that was rolled back has its version among theirs, and a log can be cut only at its start.
-    expired.iter().map(|snapshot| snapshot.timestamp_ms() + 1).fold(whole_ms, i64::max)
+    let spent = expired.iter().chain(undone_descendants(table, undone.map(|own| own.snapshot_id()).collect()));
+    spent.map(|snapshot| snapshot.timestamp_ms() + 1).fold(whole_ms, i64::max)
+}
+
+/// The descendants of `ids` that are on no branch. A rollback to one of `ids` gave it another version after theirs.
+fn undone_descendants(table: &Table, mut ids: BTreeSet<i64>) -> Vec<&SnapshotRef> {
+    let metadata = table.metadata();
+    let heads = table.loaded().refs.values().filter(|reference| reference.is_branch());
+    let lines = heads.flat_map(|head| ancestry(metadata, metadata.snapshot_by_id(head.snapshot_id)));
+    let on_branches: BTreeSet<i64> = lines.map(|snapshot| snapshot.snapshot_id()).collect();
+    let mut undone: Vec<_> = metadata.snapshots().filter(|own| !on_branches.contains(&own.snapshot_id())).collect();
+    undone.sort_by_key(|snapshot| snapshot.sequence_number());
+    undone.retain(|snapshot| {
+        let descends = snapshot.parent_snapshot_id().is_some_and(|parent| ids.contains(&parent));
+        ids.extend(descends.then_some(snapshot.snapshot_id()));
+        descends
+    });
+    undone
 }
 
 /// The snapshots that a publisher may be working on, even one that has not seen a rollback yet.

@@ -141,6 +141,23 @@ def test_no_version_outlives_a_snapshot_that_was_rolled_back(shop, orders):
     assert_each_version_equals_its_snapshot(orders)
 
 
+def test_no_version_outlives_a_snapshot_that_a_rollback_published_again(shop, orders):
+    orders.set(publish=["delta"], deletes="rewrite")
+    shop.sync(3)
+    first, twice, tagged = (entry.snapshot_id for entry in shop.load().history())
+    shop.load().manage_snapshots().create_tag(tagged, "audit").commit()
+    for target in (twice, first):
+        shop.load().manage_snapshots().rollback_to_snapshot(target).commit()
+        shop.frazil.call("publish", shop.table, "--to", "delta")
+    shop.sync()
+    with shop.load().transaction() as change:
+        change.set_properties({"history.expire.min-snapshots-to-keep": "10"})
+    shop.frazil.call("maintain", "--set=history.min_age=0s", "--set=history.max_age=1ms")
+    kept = {snapshot.snapshot_id for snapshot in shop.load().snapshots()}
+    assert kept & {first, twice, tagged} == {first, tagged}
+    assert_each_version_equals_its_snapshot(orders)
+
+
 def test_a_failure_shows_as_lag_and_catches_up(shop, orders):
     orders.set(publish=["delta"])
     shop.sync()

@@ -130,6 +130,7 @@ impl World {
         let ancestors: Vec<_> = ancestry(table.metadata(), table.head()).skip(1).collect();
         let Some(target) = ancestors.get(pick(ancestors.len().max(1))) else { return };
         self.count_fault();
+        tracing::debug!("rolling back to snapshot {}", target.snapshot_id());
         let reference = SnapshotReference::new(target.snapshot_id(), SnapshotRetention::branch(None, None, None));
         let update = TableUpdate::SetSnapshotRef { ref_name: "main".into(), reference };
         self.land(&main_table(), &[], vec![update]).await.unwrap();

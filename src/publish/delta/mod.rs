@@ -101,6 +101,8 @@ impl DeltaLog {
         if !self.is_intact(table).await? {
             return log::withdraw_if_passed(table, version).await.map(|()| false);
         }
+        let snapshot = target.published.snapshot_id;
+        tracing::debug!(table = %table.name, snapshot, "table {}: Delta version {version} has snapshot {snapshot}", table.name);
         for action in actions {
             self.state.apply(action);
         }
