@@ -19,7 +19,18 @@ pub struct FoldMemory {
     pub snapshot: Option<SnapshotMemory>,
     /// Without a key: deletes that came before their rows, which another partition may still bring.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub early_deletes: Vec<(Key, SourceOrder)>,
+    pub early_deletes: Vec<EarlyDelete>,
+}
+
+/// A row's hash, the source order of its delete, and the ids of the fields in which a substitute for it was null.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlyDelete(pub Key, pub SourceOrder, #[serde(default, skip_serializing_if = "Vec::is_empty")] pub Vec<i32>);
+
+impl EarlyDelete {
+    /// Whether it has taken a row that differs from its own only by nulls in added columns.
+    pub fn has_substitute(&self) -> bool {
+        !self.2.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

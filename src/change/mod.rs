@@ -22,7 +22,7 @@ pub use self::cast::cast;
 pub use self::event::{Event, Op, Position, SnapshotMark, SourceOrder};
 pub use self::key::{Key, hash_keys, hash_rows};
 pub use self::kind::{Column, ColumnType, FIELD_ID, TypeSource};
-pub use self::memory::{FoldMemory, PartitionMark, SnapshotMemory};
+pub use self::memory::{EarlyDelete, FoldMemory, PartitionMark, SnapshotMemory};
 pub use self::offsets::{Offset, Offsets, TopicPartition};
 pub use self::packed::PackedRecords;
 pub use self::record::{Record, Records, SchemaId, SchemaText};

@@ -272,6 +272,7 @@ fn rows_at_deletion(
         ranks: None,
         replayed_deletes: &selected.replayed_deletes,
         notes_departures: true,
+        first_applied: keys.len(),
     };
     let folded = fold::fold(&window.events, &keys, &selected.events, rules);
     let version = |row: &Prior| Version {
@@ -280,6 +281,6 @@ fn rows_at_deletion(
     };
     Ok(deletes
         .iter()
-        .filter_map(|delete| Some((delete.position?, version(&folded.departed.get(&delete.position)?.0))))
+        .filter_map(|delete| Some((delete.position?, version(&folded.departed.get(&delete.position)?.row))))
         .collect())
 }

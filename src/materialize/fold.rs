@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::change::{Event, Key, Op, Position, SourceOrder};
+use crate::change::{EarlyDelete, Event, Key, Op, Position, SourceOrder};
 
 /// Where a value that an event lacks may be found.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,30 +72,47 @@ pub struct Rules<'a> {
     pub replayed_deletes: &'a [usize],
     /// Whether to note each deleted row, which only a key change needs.
     pub notes_departures: bool,
+    /// The events from this index on are in the table already, and are folded again because of a late one.
+    pub first_applied: usize,
+}
+
+/// A row as it was when it was deleted.
+pub struct Departure {
+    pub row: Prior,
+    is_replay: bool,
+    /// The row's key, if the table has moved past the delete. What it stores under that key is then another row.
+    passed: Option<Key>,
+}
+
+impl Departure {
+    fn sources(&self, column: usize) -> impl Iterator<Item = Source> {
+        self.row.sources(column).into_iter().filter(|source| Some(*source) != self.passed.map(Source::Stored))
+    }
 }
 
 #[derive(Default)]
 pub struct Folded {
     pub changes: Vec<Change>,
-    /// Rows as they were when deleted, by the delete's source position, and whether that delete was a replay. Of the
-    /// deletes without a position only the last is kept.
-    pub departed: HashMap<Option<Position>, (Prior, bool)>,
+    /// By the delete's source position. Of the deletes without a position only the last is kept.
+    pub departed: HashMap<Option<Position>, Departure>,
 }
 
 impl Folded {
-    /// The places to look for a column that an event lacks, best first.
-    fn sources(&self, event: &Event, previous: &Prior, column: usize) -> Vec<Source> {
+    /// The places to look for a column that an event lacks, best first. `applied` is its key, if the table has the event.
+    fn sources(&self, event: &Event, applied: Option<Key>, previous: &Prior, column: usize) -> Vec<Source> {
         let own = previous.sources(column);
         if event.op != Op::Create {
             return own;
         }
         // An insert lacks a value only when it is half of a key change.
-        let earlier = event.position.map(Source::Departed).into_iter();
-        match self.departed.get(&event.position) {
-            Some((row, false)) => row.sources(column).into_iter().chain(own).collect(),
+        let earlier = applied.map(Source::Stored).into_iter().chain(event.position.map(Source::Departed));
+        let Some(departure) = self.departed.get(&event.position) else { return earlier.chain(own).collect() };
+        let old = departure.sources(column);
+        match departure {
             // By now the old key may belong to another row.
-            Some((row, true)) => earlier.chain(own).chain(row.sources(column)).collect(),
-            None => earlier.chain(own).collect(),
+            Departure { is_replay: true, .. } => earlier.chain(own).chain(old).collect(),
+            Departure { passed: Some(_), .. } => old.chain(earlier).chain(own).collect(),
+            Departure { passed: None, .. } => old.chain(own).collect(),
         }
     }
 }
@@ -104,10 +121,14 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
     let mut folded = Folded { changes: Vec::with_capacity(order.len()), ..Folded::default() };
     let mut places: HashMap<Key, usize> = HashMap::with_capacity(order.len());
     let is_one_partition = order.iter().all(|at| events[*at].at.partition == events[order[0]].at.partition);
-    let mut moved_from: Option<(usize, Prior)> = None;
+    let mut moved_from: Option<(usize, Departure)> = None;
     // A look at past events may have kept only one of an update's two rows.
     let is_one_record = |a: usize, b: usize| events[a].offset == events[b].offset && events[a].at == events[b].at;
-    for &at in order {
+    let (first_applied, cleared) = (rules.first_applied, rules.cleared);
+    let is_applied = |at: usize| at >= first_applied && !cleared;
+    let applied_turns = order.iter().enumerate().filter(|(_, at)| is_applied(**at));
+    let last_applied: HashMap<Key, usize> = applied_turns.map(|(turn, at)| (keys[*at], turn)).collect();
+    for (turn, &at) in order.iter().enumerate() {
         let (event, key) = (&events[at], keys[at]);
         let old_keys_row = moved_from.take().filter(|(before, _)| is_one_record(*before, at)).map(|(_, row)| row);
         // A replay can hold a partition back in the merge, so the order alone does not make the older event lose.
@@ -143,9 +164,12 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         let previous = std::mem::replace(&mut folded.changes[place].row, Prior::Absent);
         if event.op.writes_row() {
             let lacking = event.unavailable().iter().filter_map(|name| rules.columns.get(name.as_str()).copied());
-            let fills = lacking
-                .map(|column| (column, folded.sources(event, old_keys_row.as_ref().unwrap_or(&previous), column)))
-                .collect();
+            let applied = is_applied(at).then_some(key);
+            let sources = |column: usize| match &old_keys_row {
+                Some(departure) => departure.sources(column).chain(applied.map(Source::Stored)).collect(),
+                None => folded.sources(event, applied, &previous, column),
+            };
+            let fills = lacking.map(|column| (column, sources(column))).collect();
             folded.changes[place].row = Prior::Version(Version { event: at, fills });
             continue;
         }
@@ -158,12 +182,15 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             }
             None => folded.changes[place].reborn = true,
         }
+        let passed = last_applied.get(&key).is_some_and(|last| *last >= turn).then_some(key);
         if event.op == Op::Before {
-            moved_from = Some((at, previous));
+            moved_from = Some((at, Departure { row: previous, is_replay: false, passed }));
         } else if rules.notes_departures && (event.position.is_some() || is_one_partition) {
             let is_replay = rules.replayed_deletes.binary_search(&at).is_ok();
-            if !is_replay || !folded.departed.contains_key(&event.position) {
-                folded.departed.insert(event.position, (previous, is_replay));
+            // An applied delete may be a replay too, and the first at its position removed the row.
+            let may_repeat = is_replay || (at >= first_applied && event.position.is_some());
+            if !may_repeat || !folded.departed.contains_key(&event.position) {
+                folded.departed.insert(event.position, Departure { row: previous, is_replay, passed });
             }
         }
     }
@@ -200,7 +227,7 @@ pub fn fold_bag(
     events: &[Event],
     rows: &[Key],
     order: &[usize],
-    early: &mut Vec<(Key, SourceOrder)>,
+    early: &mut Vec<EarlyDelete>,
     applied: Option<SourceOrder>,
 ) -> Bag {
     let (inserts, deletes): (Vec<usize>, Vec<usize>) =
@@ -226,7 +253,7 @@ pub fn fold_bag(
         cancelled[copies.remove(found)?] = true;
         Some(())
     };
-    early.retain(|(row, deleted)| cancel(row, *deleted, None).is_none());
+    early.retain(|EarlyDelete(row, deleted, _)| cancel(row, *deleted, None).is_none());
     let finds_no_row =
         |turn: &usize| cancel(&rows[order[*turn]], events[order[*turn]].source_order(), Some(*turn)).is_none();
     let deletes = deletes.into_iter().filter(finds_no_row).map(|turn| order[turn]).collect();
@@ -242,6 +269,11 @@ mod tests {
 
     /// The row that each key ends with, where the lines apply in their order.
     fn rows(lines: &[&str]) -> Vec<Prior> {
+        rows_after(lines, lines.len())
+    }
+
+    /// The same, where the table has the lines from `first_applied` on already.
+    fn rows_after(lines: &[&str], first_applied: usize) -> Vec<Prior> {
         let ((events, keys), columns) = (events(lines), HashMap::from([("body", BODY)]));
         let rules = Rules {
             columns: &columns,
@@ -250,6 +282,7 @@ mod tests {
             ranks: None,
             replayed_deletes: &[],
             notes_departures: true,
+            first_applied,
         };
         fold(&events, &keys, &Vec::from_iter(0..lines.len()), rules).changes.into_iter().map(|own| own.row).collect()
     }
@@ -285,9 +318,22 @@ mod tests {
         assert_eq!(rows(&["0 d a 5", "0 c b 5 ?"]), [Prior::Absent, moved]);
     }
 
+    #[test]
+    fn a_key_change_that_is_folded_again_takes_nothing_from_the_row_that_has_its_old_key_now() {
+        let (own, deleted) = (Source::Stored(key("b")), Source::Departed(Position([5, 5, 1])));
+        assert_eq!(rows_after(&["0 d a 5", "0 c b 5 ?", "0 c a 6"], 0), [whole(2), with_body(1, &[own, deleted, own])]);
+    }
+
+    #[test]
+    fn applied_key_changes_without_positions_each_take_from_the_delete_before_them() {
+        let rows = rows_after(&["0 c a -", "0 c c -", "0 d a -", "0 c b - ?", "0 d c -", "0 c d - ?"], 0);
+        let first_source = |row: &Prior| row.sources(BODY)[0];
+        assert_eq!(rows[2..].iter().map(first_source).collect::<Vec<_>>(), [Source::Event(0), Source::Event(1)]);
+    }
+
     /// For a table without a key, where a line's key stands for its whole row: the inserts, and the deletes that are
     /// left.
-    fn bag(lines: &[&str], early: &mut Vec<(Key, SourceOrder)>) -> (Vec<usize>, Vec<usize>) {
+    fn bag(lines: &[&str], early: &mut Vec<EarlyDelete>) -> (Vec<usize>, Vec<usize>) {
         let (events, rows) = events(lines);
         let bag = fold_bag(&events, &rows, &Vec::from_iter(0..lines.len()), early, None);
         (bag.inserts, bag.deletes)
@@ -301,7 +347,7 @@ mod tests {
 
     #[test]
     fn without_a_key_an_early_delete_waits_for_its_row() {
-        let mut early = vec![(key("a"), events(&["1 d a 5"]).0[0].source_order())];
+        let mut early = vec![EarlyDelete(key("a"), events(&["1 d a 5"]).0[0].source_order(), Vec::new())];
         assert_eq!(bag(&["0 c b 3", "0 c a 4"], &mut early), (vec![0], vec![]));
         assert!(early.is_empty());
     }

@@ -45,7 +45,7 @@ impl Round<'_> {
     /// Each topic is ordered and folded by itself. Their changes then go into the same files.
     pub async fn apply_keyed(&mut self, window: &mut Window) -> Result<Draft> {
         let mut keys = window.per_event(0, |arrays| Ok(self.identity.hash_row(arrays)))?;
-        let mut topics = BTreeMap::new();
+        let (mut topics, first_applied) = (BTreeMap::new(), keys.len());
         for (topic, events) in window.by_topic() {
             let before = self.memory.remove(&topic).unwrap_or_default();
             let mut selected = order::select(&window.events, events, Some(&keys), &before);
@@ -62,7 +62,7 @@ impl Round<'_> {
             draft.deleted = self.rows_of_topics(&truncated).await?;
         }
         let mut ranks = self.ranks(window, &keys, &truncated).await?;
-        let changes = self.fold_topics(window, &keys, &topics, ranks.as_mut());
+        let changes = self.fold_topics(window, &keys, &topics, first_applied, ranks.as_mut());
         let old_rows =
             if draft.cleared { Vec::new() } else { self.remove_old_rows(window, &changes, &mut draft).await? };
         self.write_rows(window, &changes, &old_rows, &mut draft).await?;
@@ -75,6 +75,7 @@ impl Round<'_> {
         window: &Window,
         keys: &[Key],
         topics: &BTreeMap<Arc<str>, TopicEvents>,
+        first_applied: usize,
         mut ranks: Option<&mut Ranks>,
     ) -> Vec<Change> {
         let is_own = |name: &str| {
@@ -98,6 +99,7 @@ impl Round<'_> {
                 ranks: ranks.as_deref_mut(),
                 replayed_deletes: &topic.replayed_deletes,
                 notes_departures,
+                first_applied,
             };
             fold::fold(&window.events, keys, &topic.order, rules).changes
         });

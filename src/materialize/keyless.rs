@@ -7,10 +7,10 @@ use hashbrown::{HashMap, HashSet};
 
 use super::deletes::remove_rows;
 use super::fold::{Bag, fold_bag};
-use super::history::Found;
 use super::order::{self, Selected};
 use super::round::{Draft, Round};
-use crate::change::{Event, FoldMemory, Key, Op, PartitionMark, Position, SourceOrder, hash_keys};
+use super::substitutes;
+use crate::change::{EarlyDelete, Event, FoldMemory, Key, Op, PartitionMark, Position, SourceOrder, hash_keys};
 use crate::changelog::Window;
 use crate::error::{Error, Result};
 use crate::table::TableWriter;
@@ -36,9 +36,11 @@ impl Round<'_> {
         let mut before = self.memory.remove(&topic).unwrap_or_default();
         let mut early = std::mem::take(&mut before.early_deletes);
         let selected = order::select(&window.events, events, None, &before);
-        let (order, rows) = self.events_to_apply(window, &topic, &before, &selected).await?;
+        let (order, mut rows) = self.events_to_apply(window, &topic, &before, &selected).await?;
         let cleared = !selected.barriers.is_empty();
         early.retain(|_| !cleared);
+        substitutes::restore(window, &mut rows, &order, &mut early, self.identity)?;
+        let (mut substituted, mut early): (Vec<_>, Vec<_>) = early.into_iter().partition(EarlyDelete::has_substitute);
         let mut draft = self.draft(cleared);
 
         let newest = before.partitions.values().map(|mark| mark.newest).max();
@@ -47,9 +49,12 @@ impl Round<'_> {
         if !cleared && !bag.deletes.is_empty() {
             self.take_equal_rows(&rows, &mut bag, &mut draft).await?;
         }
+        let early_delete =
+            |at: usize, null_fields| EarlyDelete(rows[at], window.events[at].source_order(), null_fields);
         // A row that has the delete's own value in an added column comes before one that has none there.
         for takes_nulls in [false, true] {
-            self.take_rows_of_other_schemas(window, &mut bag, &mut draft, takes_nulls).await?;
+            let taken = self.take_rows_of_other_schemas(window, &mut bag, &mut draft, takes_nulls).await?;
+            substituted.extend(taken.into_iter().map(|(at, null_fields)| early_delete(at, null_fields)));
         }
         if !draft.deleted.is_empty() {
             let (table, format) = (self.table, self.format);
@@ -62,7 +67,8 @@ impl Round<'_> {
                 bag.deletes.len() as u64,
             ));
         }
-        early.extend(bag.deletes.iter().map(|at| (rows[*at], window.events[*at].source_order())));
+        early.extend(bag.deletes.iter().map(|at| early_delete(*at, Vec::new())));
+        early.extend(substituted.into_iter().filter(|delete| substitutes::is_open(delete.1, &selected.memory)));
         self.memory.insert(topic, FoldMemory { early_deletes: early, ..selected.memory });
 
         let mut writer = TableWriter::new(self.table, self.table.schema().clone(), false)?;
@@ -79,15 +85,6 @@ impl Round<'_> {
         Ok(draft)
     }
 
-    /// Loads applied events into the window, without those that were dropped as replays the first time.
-    async fn reload(&self, window: &mut Window, found: &Found) -> Result<Vec<usize>> {
-        let (new, mut replays) = (window.events.len(), Replays::default());
-        self.load(window, found).await?;
-        let mut again = order::merge(&window.events, new..window.events.len());
-        again.retain(|at| !replays.include(&window.events[*at]));
-        Ok(again)
-    }
-
     /// The events to apply, and the hash of each event's row. They are the selected events that are not replays, and
     /// the applied ones that are newer than a late truncate or source snapshot.
     async fn events_to_apply(
@@ -97,8 +94,13 @@ impl Round<'_> {
         before: &FoldMemory,
         selected: &Selected,
     ) -> Result<(Vec<usize>, Vec<Key>)> {
-        let counts =
-            |event: &Event| event.op != Op::Truncate && order::survives(event, &selected.barriers, &selected.memory);
+        // A replay may show only by the events that it begins with, so those that no longer count are looked at too.
+        let mut replays = Replays::default();
+        let mut counts = |event: &Event| {
+            !replays.include(event)
+                && event.op != Op::Truncate
+                && order::survives(event, &selected.barriers, &selected.memory)
+        };
         let is_reached = |event: &&Event| {
             event.op != Op::Read
                 && before
@@ -115,18 +117,16 @@ impl Round<'_> {
             .min();
         let (mut order, mut earlier) = (selected.events.clone(), Vec::new());
         if !selected.barriers.is_empty() {
-            let survivors =
-                self.reload(window, &self.survivors(topic, before, &selected.barriers, counts).await?).await?;
-            order = order::merge(&window.events, order.into_iter().chain(survivors));
+            let (new, found) = (window.events.len(), self.survivors(topic, before, &selected.barriers, counts).await?);
+            self.load(window, &found).await?;
+            order = order::merge(&window.events, order.into_iter().chain(new..window.events.len()));
         } else if let Some(since_ms) = since_ms {
             // Only an event at the same position can be the original of a new one, so no others are loaded.
             let positions: HashSet<Position> =
                 selected.events.iter().filter_map(|at| window.events[*at].position).collect();
-            let mut replays = Replays::default();
             let may_be_original = |event: &Event, _| {
-                event.op != Op::Read
-                    && counts(event)
-                    && !replays.include(event)
+                counts(event)
+                    && event.op != Op::Read
                     && event.position.is_some_and(|position| positions.contains(&position))
             };
             let (new, found) = (window.events.len(), self.history(topic).search(since_ms, may_be_original).await?);
@@ -156,14 +156,14 @@ impl Round<'_> {
 
     /// After a schema change a row no longer equals its delete: it has a column that the source dropped, or lacks one
     /// that the source added with a default. Such a delete takes a row that agrees with it on all else. This scans the
-    /// table.
+    /// table. Returns the deletes whose rows were null in added columns, with the ids of those.
     async fn take_rows_of_other_schemas(
         &mut self,
         window: &Window,
         bag: &mut Bag,
         draft: &mut Draft,
         takes_nulls: bool,
-    ) -> Result<()> {
+    ) -> Result<Vec<(usize, Vec<i32>)>> {
         let (table, identity) = (self.table, self.identity);
         let oldest = table.metadata().schemas_iter().min_by_key(|schema| schema.schema_id()).filter(|_| takes_nulls);
         let is_added: Vec<bool> = identity
@@ -176,7 +176,7 @@ impl Round<'_> {
         let (loose, firm): (Vec<usize>, Vec<usize>) = (0..is_added.len())
             .partition(|column| is_added[*column] || bag.deletes.iter().any(|delete| is_dropped(*delete, *column)));
         if bag.deletes.is_empty() || loose.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         // A row becomes one hash of the columns that must match (`firm`), and a hash for each that may differ
         // (`loose`).
@@ -209,6 +209,7 @@ impl Round<'_> {
         for ((key, cells), delete) in of_events(&bag.deletes)?.into_iter().zip(&bag.deletes) {
             waiting.entry(key).or_default().push((*delete, cells));
         }
+        let mut substituted = Vec::new();
         let mut claim = |(key, cells): &(Key, Cells), may_take: &dyn Fn(usize) -> bool| {
             let agrees = |(delete, wanted): &(usize, Cells)| {
                 may_take(*delete)
@@ -216,10 +217,13 @@ impl Round<'_> {
                         own == wanted || is_dropped(*delete, *column) || (own.is_none() && is_added[*column])
                     })
             };
-            waiting
-                .get_mut(key)
-                .and_then(|deletes| deletes.iter().position(agrees).map(|at| deletes.remove(at)))
-                .is_some()
+            let taken =
+                waiting.get_mut(key).and_then(|deletes| deletes.iter().position(agrees).map(|at| deletes.remove(at)));
+            let Some((delete, wanted)) = taken else { return false };
+            let nulls = (0..loose.len()).filter(|at| cells[*at].is_none() && wanted[*at].is_some());
+            let null_fields: Vec<i32> = nulls.filter_map(|at| identity.columns[loose[at]].id).collect();
+            substituted.extend((!null_fields.is_empty()).then_some((delete, null_fields)));
+            true
         };
         if !draft.cleared {
             for (slot, file) in &self.index().await?.live.files {
@@ -238,14 +242,17 @@ impl Round<'_> {
         }
         if !bag.inserts.is_empty() {
             let mut inserted = of_events(&bag.inserts)?.into_iter();
+            let precedes = |insert: &Event, delete: &Event| {
+                insert.source_order() < delete.source_order()
+                    || (insert.at == delete.at && insert.offset < delete.offset)
+            };
             bag.inserts.retain(|insert| {
-                !inserted.next().is_some_and(|row| {
-                    claim(&row, &|delete| window.events[*insert].source_order() < window.events[delete].source_order())
-                })
+                let may_take = |delete: usize| precedes(&window.events[*insert], &window.events[delete]);
+                !inserted.next().is_some_and(|row| claim(&row, &may_take))
             });
         }
         bag.deletes = waiting.into_values().flatten().map(|(delete, _)| delete).collect();
         bag.deletes.sort_unstable();
-        Ok(())
+        Ok(substituted)
     }
 }

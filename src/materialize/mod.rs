@@ -26,6 +26,7 @@ mod needed;
 mod order;
 mod round;
 mod spill;
+mod substitutes;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -103,7 +103,7 @@ impl<'a> Round<'a> {
         topic: &str,
         before: &FoldMemory,
         barriers: &[Barrier],
-        counts: impl Fn(&Event) -> bool,
+        mut counts: impl FnMut(&Event) -> bool,
     ) -> Result<Found> {
         let Some(barrier) = barriers.last().filter(|barrier| barrier.is_late(before)) else {
             return Ok(Found::new());

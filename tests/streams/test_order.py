@@ -173,6 +173,28 @@ def test_a_keyless_row_is_found_after_its_columns_changed(sink, schemas):
     assert values(sink) == ["b"]
 
 
+@pytest.mark.parametrize("other", [1, 2], ids=["its partition has had events", "its partition has had none"])
+@pytest.mark.parametrize("null_row", ["stays", "is deleted"])
+def test_a_keyless_delete_before_its_insert_spares_a_row_that_lacks_an_added_column(sink, null_row, other):
+    table = Table({"v": STRING}, key=())
+    sink.feed(table.insert(v="twin"), table.insert(v="other", partition=other))
+    table.columns["added"] = STRING
+    late = table.insert(v="twin", added="x", partition=1)
+    sink.feed(table.delete(v="twin", added="x"))
+    sink.drop_caches()
+    sink.feed(late, table.delete(v="twin", partition=1) if null_row == "is deleted" else [])
+    want = [("other", None), ("twin", None)] if null_row == "stays" else [("other", None)]
+    assert [(row["v"], row["added"]) for row in sink.rows(by="v")] == want
+
+
+def test_a_late_truncate_does_not_bring_back_a_keyless_replay_that_began_before_it(sink):
+    table = Table({"v": STRING}, key=())
+    old, truncate, new = table.insert(v="old", partition=1), table.truncate(), table.insert(v="new", partition=1)
+    sink.feed(old, new, old, new)
+    sink.feed(truncate)
+    assert values(sink) == ["new"]
+
+
 def test_a_failover_is_no_keyless_replay(sink):
     table = Table(key=())
     sink.feed(table.insert(v="a"))

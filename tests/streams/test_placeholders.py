@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 
 from bed.jobs.sink import assert_mentions
-from bed.stream.debezium import PLACEHOLDER, Table
+from bed.stream.debezium import PLACEHOLDER, Position, Table
 from bed.stream.schemas import BYTES, INT, LONG, STRING, array, b64, mapping, temporal, text
 
 TOKEN = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
@@ -124,3 +124,39 @@ def test_a_moved_value_outlasts_an_update_in_the_commit_of_the_insert(sink, sour
     sink.feed(first, gone)
     sink.feed(born, source.update(id=2, v=PLACEHOLDER))
     assert sink.column("v") == {2: "moved"}
+
+
+@pytest.mark.parametrize("late", ["insert of the old key", "update of the new key", "delete of the old key"])
+def test_a_late_event_never_gives_a_moved_row_the_value_of_its_old_keys_successor(sink, source, late):
+    sink.feed(source.insert(id=1, v="moved"))
+    # A late event has all applied events of its millisecond folded again.
+    now = source.advance()
+
+    def event(op, step, partition, **row):
+        at = Position(now.lsn + step, now.ts_ms, now.last_commit)
+        return source.event(op, *((row, None) if op == "d" else (None, row)), at, partition)
+
+    gone, born = event("d", 1, 0, id=1), event("c", 1, 1, id=2, v=PLACEHOLDER)
+    successor, newest = event("c", 3, 1, id=1, v="successor"), event("c", 4, 2, id=3, v="newest")
+    sink.feed(gone, born, successor, newest)
+    sink.feed(
+        {
+            "insert of the old key": successor,
+            "update of the new key": event("u", 2, 0, id=2, v=PLACEHOLDER),
+            "delete of the old key": gone,
+        }[late]
+    )
+    assert sink.column("v") == {1: "successor", 2: "moved", 3: "newest"}
+
+
+def test_late_events_spare_the_value_that_an_update_moved_to_another_key(sink, source):
+    sink.set(key=["id"])
+    sink.feed(source.insert(id=1, v="moved"))
+    now = source.advance()
+    steps = (Position(now.lsn + step, now.ts_ms, now.last_commit) for step in range(4))
+    moved = source.event("u", {"id": 1}, {"id": 2, "v": PLACEHOLDER}, next(steps), 0)
+    late = source.event("u", None, {"id": 2, "v": PLACEHOLDER}, next(steps), 2)
+    successor = source.event("c", None, {"id": 1, "v": "successor"}, next(steps), 1)
+    sink.feed(moved, successor, source.event("c", None, {"id": 3, "v": "newest"}, next(steps), 3))
+    sink.feed(late, successor)
+    assert sink.column("v") == {1: "successor", 2: "moved", 3: "newest"}
