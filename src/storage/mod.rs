@@ -58,7 +58,7 @@ impl Store for AnyStore {
     }
 
     async fn delete(&self, uri: &str) -> Result<()> {
-        self.store(uri)?.delete(uri).await
+        self.store(uri)?.delete(uri).await.map_err(|error| error.at("deleting a file"))
     }
 
     async fn list(&self, directory: &str) -> Result<Vec<Listed>> {

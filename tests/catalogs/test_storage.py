@@ -108,7 +108,7 @@ def test_a_delete_that_the_store_refuses_fails_the_maintenance(shop, s3, serve):
     gate.layers.append(always(lambda sent: sent.method == "DELETE" or "delete" in sent.query, s3_error(403, "Denied")))
     done = shop.frazil.call("maintain", "--set=history.min_age=0s", "--set=history.max_snapshots=1", status=1)
     assert gate.requests(403)
-    assert "delet" in done.stderr
+    assert "deleting a file: s3://" in done.stderr
     shop.assert_exact()
 
 
