@@ -150,7 +150,8 @@ pub async fn rebuild_table(
     main.set_properties(exclusions.properties).await?;
     let rows = swap_in(&mut main, &copy, &settings, &view, config.memory_limit / 16).await?;
     if profile.mode == Mode::Upsert {
-        changelog::open(&mut main).await?;
+        let loaded = changelog::load(&main).await?;
+        changelog::open(&mut main, loaded).await?;
     }
     TableStates::new(Some(&config.state_dir)).forget(&main.name);
     Ok((main, rows))

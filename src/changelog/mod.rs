@@ -66,10 +66,10 @@ fn starting_at(main: &State) -> State {
     }
 }
 
-/// Loads the changelog of `main`. One that is missing, or does not continue from the main table's cut, starts anew
-/// there.
-pub async fn open(main: &mut Table) -> Result<Table> {
-    let mut changelog = match load(main).await? {
+/// Readies what `load` gave for appends. A changelog that is missing, or does not continue from the main table's cut,
+/// starts anew there.
+pub async fn open(main: &mut Table, loaded: Option<Table>) -> Result<Table> {
+    let mut changelog = match loaded {
         Some(changelog) => changelog,
         None => create(main).await?,
     };

@@ -40,7 +40,7 @@ impl Shares {
             cuts: limit / 8,
             row_group: (limit / 64).clamp(1 << 20, 64 << 20),
             // Under a small limit the program itself leaves little room, and lookups in runs cost little more.
-            indexes: limit / 4 - if limit >= SMALLEST_KEPT_LIMIT { 16 << 20 } else { 0 },
+            indexes: limit / 4 - (limit / 8).min(16 << 20),
             snapshots: limit / 16,
             recent_files: limit / 32,
         }

@@ -176,7 +176,11 @@ impl Coordinator {
         main.update_owner().await?;
         exclusions.check(main)?;
         if profile.mode == Mode::Upsert {
-            let mut changelog = changelog::open(main).await?;
+            let loaded = changelog::load(main).await?;
+            if let Some(changelog) = &loaded {
+                stored_state::positions::store_after_rollback(main, changelog, self.config.memory_limit / 32).await?;
+            }
+            let mut changelog = changelog::open(main, loaded).await?;
             // Nanosecond columns go through the changelog too.
             let format_version = main.metadata().format_version();
             let upgrade = |changelog: &Table| {

@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::change::{Column, Event, Offsets, Op, RecordFormat, hash_keys};
-use crate::changelog::{self, Batch, Projection, Reader};
+use crate::changelog;
 use crate::error::Result;
-use crate::materialize::identity;
-use crate::stored_state::positions::PositionWriter;
-use crate::table::profile::Profile;
+use crate::stored_state::positions;
 use crate::table::state::State;
 use crate::table::{Contents, Edit, Entry, Table};
 
@@ -46,28 +43,9 @@ pub async fn due(changelog: &Table, main: &State, before_ms: i64) -> Result<Vec<
 
 /// Returns whether it committed. The range's start moves past the last event in these files.
 pub async fn trim(main: &Table, changelog: &mut Table, files: Vec<Arc<Entry>>, budget_bytes: usize) -> Result<bool> {
-    let profile = Profile::of(main.metadata())?.filter(|profile| !profile.key.is_empty());
-    let key = profile.as_ref().map_or(Ok(Vec::new()), |profile| key_columns(main, profile))?;
-    let (projection, mut start) = (Projection::new(changelog, &key)?, Offsets::default());
-    let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
-    // An envelope's tombstone has no place in the source's order, and its delete has done its work.
-    let is_envelope = profile.as_ref().is_some_and(|profile| profile.records == RecordFormat::Envelope);
-    let counts = |event: &Event| {
-        let has_no_place = matches!(event.op, Op::Truncate | Op::Skipped) || (is_envelope && event.op == Op::Tombstone);
-        !key.is_empty() && !has_no_place
-    };
-    let mut reader = Reader::new(changelog, projection, files.clone()).await?;
-    while let Some(Batch { events, arrays, .. }) = reader.next().await? {
-        for last in events.chunk_by(|a, b| a.at == b.at).filter_map(<[_]>::last) {
-            start.raise(&last.at, last.offset + 1);
-        }
-        for (event, key) in events.iter().zip(hash_keys(&arrays, events.len())).filter(|(event, _)| counts(event)) {
-            positions.add(key, event).await?;
-        }
-    }
-    let latest_ms = files.iter().filter_map(|file| changelog::latest_ms(changelog, file)).max();
     // The positions are stored first. If the trim then fails, they are only stored twice.
-    positions.commit().await?;
+    let start = positions::store(main, changelog, files.clone(), budget_bytes).await?;
+    let latest_ms = files.iter().filter_map(|file| changelog::latest_ms(changelog, file)).max();
     let stage = |changelog: &Table, contents: &Contents| {
         let mut state = changelog.state()?;
         state.start.raise_to(&start);
@@ -75,8 +53,4 @@ pub async fn trim(main: &Table, changelog: &mut Table, files: Vec<Arc<Entry>>, b
         Ok(contents.has_all(&files).then(|| Edit { removed: files.clone(), state, ..Edit::default() }))
     };
     Ok(changelog.commit_snapshot(&[], stage).await?.is_some())
-}
-
-fn key_columns(main: &Table, profile: &Profile) -> Result<Vec<Column>> {
-    Ok(identity(&main.columns()?, &profile.key, main.settings()).columns)
 }

@@ -99,15 +99,9 @@ impl Materializer {
             false => round.apply_keyless(&mut cut.window).await?,
         };
         drop(cut.window);
-        let has_unexplained = round.memory.values().any(|memory| memory.oldest_unexplained().is_some());
         let draft = match draft.deletes.take() {
-            Some(deletes) if !has_unexplained => Some((draft, deletes)),
-            unused => {
-                let files = unused.into_iter().flat_map(|edit| edit.added).map(|new| new.file.file_path().to_owned());
-                // What is left is an orphan.
-                let _ = round.table.delete_files(files.collect()).await;
-                round.stage(draft).await.map(|_| None)?
-            }
+            Some(deletes) => Some((draft, deletes)),
+            None => round.stage(draft).await.map(|_| None)?,
         };
         (progress.state.offsets, progress.state.expired) = (cut.offsets, expired);
         progress.state.applied = Some((inputs.changelog.metadata().uuid(), cut.applied));

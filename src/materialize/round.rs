@@ -149,9 +149,10 @@ impl<'a> Round<'a> {
     pub fn may_commit(&mut self, draft: &mut Draft) -> bool {
         draft.doubted.retain(|(doubt, _)| !self.takes_loss(doubt.cause, 1));
         self.staged.doubts.lift(self.index.as_ref().map(|index| &index.live), self.memory);
-        let awaits_comparison =
-            self.memory.values().filter_map(|memory| memory.snapshot).any(|own| own.awaits_comparison());
-        !self.staged.is_in_index && self.staged.doubts.is_empty() && draft.doubted.is_empty() && !awaits_comparison
+        let may_become_doubt = self.memory.values().any(|memory| {
+            memory.oldest_unexplained().is_some() || memory.snapshot.is_some_and(|own| own.awaits_comparison())
+        });
+        !self.staged.is_in_index && self.staged.doubts.is_empty() && draft.doubted.is_empty() && !may_become_doubt
     }
 
     /// Adds the changes to those that are staged. Returns the rows that they added.

@@ -11,10 +11,13 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Int32Arr
 use arrow::datatypes::{Int32Type, Int64Type};
 use hashbrown::{HashMap, HashSet};
 
-use crate::change::{Column, ColumnType, Event, Key, Offset, Offsets, Op, Position, SourceOrder, TopicPartition};
-use crate::changelog::internal_name;
+use crate::change::{
+    Column, ColumnType, Event, Key, Offset, Offsets, Op, Position, RecordFormat, SourceOrder, TopicPartition, hash_keys,
+};
+use crate::changelog::{self, Batch, Projection, Reader, internal_name};
 use crate::config::TableName;
 use crate::error::{Error, Result};
+use crate::table::profile::Profile;
 use crate::table::{Contents, Edit, Entry, FileReader, NewFile, Selection, Table, TableWriter};
 
 const SOURCE_TS: &str = "source_ts_ms";
@@ -154,7 +157,7 @@ impl Rows {
 }
 
 /// Gathers the events that are about to be trimmed, in a bounded amount of memory.
-pub struct PositionWriter<'a> {
+struct PositionWriter<'a> {
     main: &'a Table,
     epoch: u32,
     max_keys: usize,
@@ -163,7 +166,7 @@ pub struct PositionWriter<'a> {
 }
 
 impl<'a> PositionWriter<'a> {
-    pub fn new(main: &'a Table, epoch: u32, budget_bytes: usize) -> Self {
+    fn new(main: &'a Table, epoch: u32, budget_bytes: usize) -> Self {
         Self {
             main,
             epoch,
@@ -174,7 +177,7 @@ impl<'a> PositionWriter<'a> {
     }
 
     /// A partition's events come in the order of their offsets.
-    pub async fn add(&mut self, key: Key, event: &Event) -> Result<()> {
+    async fn add(&mut self, key: Key, event: &Event) -> Result<()> {
         let (at, offset) = (event.at.clone(), event.offset);
         let source_order =
             SourceOrder { position: event.position.filter(|_| event.is_streamed()), ..event.source_order() };
@@ -200,13 +203,47 @@ impl<'a> PositionWriter<'a> {
         Ok(())
     }
 
-    pub async fn commit(mut self) -> Result<()> {
+    async fn commit(mut self) -> Result<()> {
         if !self.keys.is_empty() {
             self.write_file().await?;
         }
         let Some((mut table, files)) = self.written else { return Ok(()) };
         table.commit_snapshot(&files, |_, _| Ok(Some(Edit { added: files.clone(), ..Edit::default() }))).await.map(drop)
     }
+}
+
+/// Stores the positions of the events in a changelog's `files` that `main` has applied, before those files go. Returns the
+/// offsets that follow the files.
+pub async fn store(main: &Table, changelog: &Table, files: Vec<Arc<Entry>>, budget_bytes: usize) -> Result<Offsets> {
+    let (profile, mut key, cut) = (Profile::of(main.metadata())?, main.columns()?, main.state()?.offsets);
+    key.retain(|column| profile.as_ref().is_some_and(|profile| profile.key.contains(&column.name)));
+    let (projection, mut ends) = (Projection::new(changelog, &key)?, Offsets::default());
+    let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
+    // An envelope's tombstone has no place in the source's order, and its delete has done its work.
+    let is_envelope = profile.is_some_and(|profile| profile.records == RecordFormat::Envelope);
+    let counts = |event: &Event| {
+        let has_no_place = matches!(event.op, Op::Truncate | Op::Skipped) || (is_envelope && event.op == Op::Tombstone);
+        !key.is_empty() && !has_no_place && cut.passed(&event.at, event.offset)
+    };
+    let mut reader = Reader::new(changelog, projection, files).await?;
+    while let Some(Batch { events, arrays, .. }) = reader.next().await? {
+        for last in events.chunk_by(|a, b| a.at == b.at).filter_map(<[_]>::last) {
+            ends.raise(&last.at, last.offset + 1);
+        }
+        for (event, key) in events.iter().zip(hash_keys(&arrays, events.len())).filter(|(event, _)| counts(event)) {
+            positions.add(key, event).await?;
+        }
+    }
+    positions.commit().await.map(|()| ends)
+}
+
+/// After a rollback past its start a changelog begins anew, and loses events that `main` has applied.
+pub async fn store_after_rollback(main: &Table, changelog: &Table, budget_bytes: usize) -> Result<()> {
+    let own = main.state()?;
+    if changelog.state().is_ok_and(|log| log.epoch == own.epoch && !own.offsets.covers(&log.start)) {
+        store(main, changelog, changelog::files_in_order(changelog).await?, budget_bytes).await?;
+    }
+    Ok(())
 }
 
 /// The last trimmed event of each of `keys`, among those from `since_ms` on that lie before `cut`.

@@ -1,6 +1,7 @@
 """Metadata stays small however much there is to remember, and nothing is forgotten."""
 
 import contextlib
+import json
 import time
 
 import pytest
@@ -171,6 +172,20 @@ def test_last_positions_outlast_a_rebuild(sink, source, items):
     rebuild(sink, "--accept-loss")
     sink.feed(late)
     assert sink.column("v", ITEMS) == {1: "newer"}
+
+
+def test_last_positions_outlast_a_rollback_past_the_changelogs_start(sink, source, items):
+    first, late = source.insert(id=1, v="first"), source.update(id=1, v="late", partition=1)
+    sink.feed(first, source.update(id=1, v="newer"))
+    target, changelog = items.ids()[-1], items.changelog()
+    sink.feed(source.insert(id=2, v="undone", partition=2))
+    # As if retention had trimmed the last event and not those before it.
+    with changelog.editing() as metadata:
+        summary = max(metadata["snapshots"], key=lambda snapshot: snapshot["sequence-number"])["summary"]
+        summary["frazil.state"] = json.dumps(json.loads(summary["frazil.state"]) | {"start": {source.topic: {"2": 1}}})
+    items.roll_back(target)
+    assert "starts anew" in sink.feed(late)
+    assert sink.column("v", ITEMS) == {1: "newer", 2: "undone"}
 
 
 def test_schemas_count_against_the_bound(sink, items):

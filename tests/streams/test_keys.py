@@ -2,6 +2,7 @@
 
 import pytest
 
+from bed.frazil import FORMATS
 from bed.jobs.sink import assert_mentions
 from bed.stream.debezium import Position, Table
 from bed.stream.schemas import INT, STRING, required, temporal, text
@@ -70,6 +71,19 @@ def test_a_late_insert_whose_delete_is_applied_already_shows_no_missing_change(s
     sink.feed(applied, source.update(partition=1, id=1, v="third"))
     sink.feed(late, [source.insert(partition=n, id=10 + n, v="later") for n in range(3)])
     assert sink.column("v") == {1: "third", 2: "other", 10: "later", 11: "later", 12: "later"}
+
+
+@pytest.mark.parametrize("deletes", FORMATS)
+def test_rows_are_replaced_while_an_insert_awaits_its_delete_from_another_partition(sink, source, deletes):
+    sink.set(deletes=deletes)
+    first = [source.insert(partition=0, id=1, v="first"), source.insert(partition=1, id=2, v="old")]
+    first.append(source.insert(partition=1, id=3, v="gone"))
+    late = source.delete(partition=1, id=1)
+    sink.feed(first, source.insert(partition=0, id=1, v="second"))
+    sink.feed(source.update(partition=0, id=2, v="new"), source.delete(partition=0, id=3))
+    assert sink.column("v") == {1: "second", 2: "new"}
+    sink.feed(late)
+    assert sink.column("v") == {1: "second", 2: "new"}
 
 
 @pytest.mark.parametrize("schemas", [True, False], ids=["schemas", "schemaless"])

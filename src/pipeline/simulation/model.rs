@@ -190,6 +190,17 @@ impl Model {
         self.shift += usize::from(self.stream == Stream::MovingKeys);
     }
 
+    pub fn log_records(&self) {
+        for (partition, messages) in self.partitions.iter().enumerate() {
+            for Message { offset, key, value, .. } in messages {
+                tracing::debug!(
+                    "partition {partition} offset {offset}: {key:?} {}",
+                    value.as_deref().unwrap_or("null")
+                );
+            }
+        }
+    }
+
     pub fn expected_at(&self, cut: &Offsets) -> Expected {
         let (mut passed, mut last_in_partition) = (BTreeSet::new(), BTreeMap::new());
         for (partition, messages) in (0..).zip(&self.partitions) {

@@ -156,6 +156,9 @@ pub async fn simulate(seed: u64) -> Result<Report, String> {
     let state_dir = tempfile::tempdir().unwrap();
     let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream_of(seed)));
     let report = play(world.clone()).await;
+    if report.is_err() {
+        world.with(|shared| shared.model.log_records());
+    }
     world.dissolve();
     report
 }

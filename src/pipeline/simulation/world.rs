@@ -244,7 +244,10 @@ impl World {
             let checked = self.check(&table, table.head()).await;
             self.with(|shared| match checked {
                 Ok(cut) => shared.snapshots.push(format!("{head:?} {cut:?}")),
-                Err(error) => _ = shared.wrong.get_or_insert(error.to_string()),
+                Err(error) => {
+                    tracing::debug!("a wrong snapshot has landed: {error}");
+                    shared.wrong.get_or_insert(error.to_string());
+                }
             });
         }
         Ok(Some(loaded))
