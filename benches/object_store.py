@@ -1,9 +1,9 @@
-"""Counts Frazil's requests to an S3 server behind a proxy that delays each of them. The catalog is SQLite."""
+"""Counts Frazil's requests to an S3 server and a REST catalog, behind proxies that delay each of them."""
 
 import argparse
 import contextlib
+import itertools
 import os
-import sqlite3
 import statistics
 import sys
 import tempfile
@@ -18,6 +18,7 @@ from bed.jobs.stores import store_in_s3
 from bed.process import Process
 from bed.servers.kafka import Kafka
 from bed.servers.latency import Latency, Timed, round_trips, until_commit
+from bed.servers.rest import RestCatalog
 from bed.servers.s3 import S3
 from bed.servers.web import Server, forward
 from scale_stage import Result
@@ -32,8 +33,9 @@ PRICES = {"PUT": 0.005 / 1000, "GET": 0.0004 / 1000}
 def figures_of(requests: list[Timed]) -> dict[str, float]:
     """Up to the main table's first commit."""
     first = until_commit(requests)
-    counts = {method: sum(own.method == method for own in first) for method in PRICES}
-    return {"Requests": len(first), **counts, "Round trips": round_trips(first)}
+    stored = [own for own in first if not own.path.startswith("/v1/")]
+    counts = {method: sum(own.method == method for own in stored) for method in PRICES}
+    return {"Requests": len(first), **counts, "Catalog": len(first) - len(stored), "Round trips": round_trips(first)}
 
 
 class Case:
@@ -46,19 +48,13 @@ class Case:
         shop.send(shop.orders.snapshot(self.rows))
         shop.frazil.run("--until-idle", timeout=1800)
 
-    def _pointer(self) -> str:
-        """Asks the catalog alone, so that waiting makes no requests to the store."""
-        with contextlib.closing(sqlite3.connect(self.shop.frazil.directory / "catalog.db")) as catalog:
-            query = "SELECT metadata_location FROM iceberg_tables WHERE table_namespace != 'frazil_internal'"
-            return str(catalog.execute(query).fetchone()[0])
-
     @contextlib.contextmanager
     def committing(self) -> Iterator[list[Process]]:
         """Waits at its end until the worker in the list has committed to the main table."""
-        before, workers = self._pointer(), list[Process]()
+        before, workers = self.shop.load().current_snapshot(), list[Process]()
         self.latency.take()
         yield workers
-        workers[0].wait_until(lambda: self._pointer() != before, "a commit", 1800)
+        workers[0].wait_until(lambda: self.shop.load().current_snapshot() != before, "a commit", 1800)
 
     def commit(self, worker: Process, changes: int) -> dict[str, float]:
         with self.committing() as workers:
@@ -83,13 +79,20 @@ class Case:
         return figures_of(self.latency.take())
 
 
-def measure(directory: Path, kafka: Kafka, s3: S3, partitions: int, changes: int | None) -> dict[str, Any]:
-    """Without `changes` it measures a restart."""
+def measure(
+    directory: Path, kafka: Kafka, s3: S3, rest: RestCatalog | None, partitions: int, changes: int | None
+) -> dict[str, Any]:
+    """Without `changes` it measures a restart, and without `rest` the catalog is SQLite."""
     latency = Latency(DELAY_SECONDS)
-    with Frazil(directory) as frazil, Server(forward(s3.url), latency) as proxy:
+    with Frazil(directory) as frazil, Server(forward(s3.url), latency) as proxy, contextlib.ExitStack() as stack:
         shop = Shop(frazil)
         shop.publish_to(kafka)
-        store_in_s3(shop, s3, s3.properties() | s3.address(proxy.url))
+        properties = s3.properties() | s3.address(proxy.url)
+        if rest:
+            uri = stack.enter_context(Server(forward(rest.url), latency)).url
+            shop.use(rest.client(shop.name), type="rest", uri=uri, warehouse=shop.name, properties=properties)
+        else:
+            store_in_s3(shop, s3, properties)
         frazil.configure(commit={"interval": "1s"})
         case = Case(shop, latency, partitions)
         figures: dict[str, Any] = case.commits(5, changes) if changes else case.restart()
@@ -104,13 +107,20 @@ def main() -> None:
     builds = {"this": os.environ["FRAZIL_BIN"], "baseline": os.environ.get("FRAZIL_BASELINE_BIN")}
     cases = {"A small commit": (1, 20), "200 partitions change": (200, 2000), "A restart on 2,000": (2000, None)}
     rows: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as scratch, Kafka(Path(scratch) / "kafka") as kafka, S3(Path(scratch)) as s3:
-        for name, (partitions, changes) in cases.items():
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Kafka(Path(scratch) / "kafka") as kafka,
+        S3(Path(scratch)) as s3,
+        RestCatalog(Path(scratch), s3) as rest,
+    ):
+        for (name, (partitions, changes)), kind in itertools.product(cases.items(), ("SQL", "REST")):
             for build, path in builds.items():
                 if path:
                     os.environ["FRAZIL_BIN"] = path
-                    figures = measure(Path(scratch) / str(len(rows)), kafka, s3, partitions, changes)
-                    rows.append({"Case": name, "Build": build, **figures})
+                    figures = measure(
+                        Path(scratch) / str(len(rows)), kafka, s3, rest if kind == "REST" else None, partitions, changes
+                    )
+                    rows.append({"Case": name, "Catalog type": kind, "Build": build, **figures})
                     print(rows[-1], file=sys.stderr)
     print(Result(f"Each request delayed by {1000 * DELAY_SECONDS:.0f} ms", rows).markdown())
 

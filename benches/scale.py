@@ -11,6 +11,7 @@ from pathlib import Path
 
 import scale_failover
 import scale_keys
+import scale_rebuild
 import scale_shards
 import scale_topics
 from bed.cache import CACHE
@@ -23,6 +24,7 @@ PARTS = {
     "topics": scale_topics.measure,
     "keys": scale_keys.measure,
     "shards": scale_shards.measure,
+    "rebuild": scale_rebuild.measure,
     "failover": scale_failover.measure,
 }
 

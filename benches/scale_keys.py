@@ -17,7 +17,7 @@ from bed.frazil import Frazil
 from bed.process import wait_until
 from bed.stream.debezium import terse_template
 from bed.tables.watch import Watch
-from bed.usage import MIB, open_bytes, peak_bytes
+from bed.usage import MIB, cpu_seconds, open_bytes, peak_bytes
 from scale_stage import PATIENCE_SECONDS, Result, Stage, stop
 
 TOPIC, TABLE = "{}.public.accounts", "{}_public.accounts"
@@ -95,7 +95,7 @@ class Run:
 
     def phase(self, name: str, count: int, rate: float) -> dict[str, Any]:
         """Sends `count` updates, at most `rate` a second, and waits until the table has them."""
-        start, first = time.monotonic(), len(self._updates.ids)
+        start, first, cpu_before = time.monotonic(), len(self._updates.ids), cpu_seconds(self.worker)
         while self._applied < first + count:
             elapsed = time.monotonic() - start
             if not self.worker.running() or elapsed > count / rate + PATIENCE_SECONDS:
@@ -112,6 +112,7 @@ class Run:
             "Updates": count,
             "Seconds": seconds,
             "Updates/s": round(count / seconds),
+            "Updates a CPU-second": round(count / (cpu_seconds(self.worker) - cpu_before)),
             "Commits": len(commits),
             "Median commit s": statistics.median(commit["seconds"] for commit in commits),
             "Slowest commit s": max(commit["seconds"] for commit in commits),
@@ -148,7 +149,7 @@ def measure_table(stage: Stage, name: str, keys: int) -> tuple[list[dict[str, An
     with stage.install(name) as frazil:
         write_table(frazil, name, keys)
         run = Run(stage, frazil, updates)
-        rows = [run.phase("Start, and building the index", 1, 1000)]
+        rows = [run.phase("Start without an index", 1, 1000), run.phase("Reading the other keys", 2000, 1e9)]
         if name == "large":
             rows.append(run.phase(f"{options.rate:,} a second", options.rate * options.seconds, options.rate))
         rows.append(run.phase("All at once", options.burst, 1e9))

@@ -20,7 +20,7 @@ def hold(stage: Stage, cases: Sequence[plan.Case], options: argparse.Namespace) 
         if case.contender == "duckdb":
             command = ["env", f"PYTHONPATH={os.environ['PYTHONPATH']}", *command]
         fill = f"mkdir {warehouse}"
-        if workload.base and case.contender != "floor":
+        if workload.base and case.contender not in plan.FLOORS:
             fill = f"cp -a {shlex.quote(str(stage.template(workload.base)))} {warehouse}"
         print(f"# {case.workload} {case.encoding} {case.contender}: {len(workload.events):,} events")
         print(f"rm -rf {warehouse} && {fill}\n{shlex.join(command)}\n", flush=True)

@@ -9,26 +9,27 @@ from pathlib import Path
 
 from bed.frazil import binary
 from suite.events import appended, folded
-from suite.plan import PINNED, Case, Workload
+from suite.plan import FLOORS, PINNED, VARIANTS, Case, Workload
 from suite.stage import NAMESPACE, Stage, snapshots
 
 Figures = dict[str, float]
 MEASURE = Path(__file__).parents[1] / "measure.py"
-# An index takes a quarter of the limit, and ten million keys need 464 MiB.
-MEMORY_LIMIT_MIB, KEYS_WITHIN_LIMIT = 2048, 10_000_000
 # What JSON without schemas does not say.
 COLUMN_TYPES = {"price": "decimal_base64(12,2)", "due": "date", "created_at": "timestamp", "updated_at": "timestamptz"}
 
 
 def run(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]) -> Figures:
     words = command(stage, case, workload, settings)
-    stage.reset(None if case.contender == "floor" else workload.base)
+    stage.reset(None if case.contender in FLOORS else workload.base)
     done = subprocess.run([sys.executable, MEASURE, *words], capture_output=True, text=True)
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr[-3000:]}")
     figures: Figures = json.loads(done.stdout)
     if case.contender == "floor":
         stage.check.file(stage.warehouse / "floor.parquet", appended(workload.events))
+    elif case.contender == "parse":
+        if (parsed := int((stage.warehouse / "parsed.txt").read_text())) != len(workload.events):
+            raise RuntimeError(f"{parsed} of {len(workload.events)} values were parsed")
     elif case.contender == "duckdb":
         stage.check.file(stage.warehouse / "rows.parquet", folded(None, workload.events))
     else:
@@ -45,8 +46,9 @@ def command(stage: Stage, case: Case, workload: Workload, settings: Sequence[str
             return [sys.executable, "-m", "suite.dedupe", dump, case.encoding, str(stage.warehouse / "rows.parquet")]
         return [*frazil(stage, case, workload, settings), "--from-file", dump]
     source = kafka_flags(stage, stage.topic(workload.events, case.encoding))
-    if case.contender == "floor":
-        return [os.environ["FRAZIL_FLOOR_BIN"], *source, "--warehouse", str(stage.warehouse)]
+    if case.contender in FLOORS:
+        only = ["--parse-only"] if case.contender == "parse" else []
+        return [os.environ["FRAZIL_FLOOR_BIN"], *only, *source, "--warehouse", str(stage.warehouse)]
     return [*frazil(stage, case, workload, settings), *source, "--until-idle"]
 
 
@@ -60,12 +62,13 @@ def frazil(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]
     if workload.base:
         # Another program wrote the table, so these are off unless asked for.
         own += ["defaults.adopt=true", "maintenance.expire=true", "maintenance.orphans=true"]
-        own += [f"memory.limit={MEMORY_LIMIT_MIB * -(-workload.base.rows // KEYS_WITHIN_LIMIT)}MiB"]
+    if case.contender in VARIANTS:
+        own += [VARIANTS[case.contender]]
     if not workload.compact:
         own += ["maintenance.compact=false"]
     if case.encoding == "schemaless":
         own += [f"defaults.column_types.{name}={kind}" for name, kind in COLUMN_TYPES.items()]
-    deletes = "position" if case.contender in (*PINNED, "baseline") else case.contender
+    deletes = "position" if case.contender in (*PINNED, *VARIANTS, "baseline") else case.contender
     program = os.environ["FRAZIL_BASELINE_BIN"] if case.contender == "baseline" else binary()
     flags = ["--warehouse", str(stage.warehouse), "--deletes", deletes, *(f"--set={s}" for s in [*own, *settings])]
     return [*_pinning(case.contender), program, "run", *flags]

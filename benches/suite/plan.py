@@ -10,8 +10,11 @@ from suite.events import Base, Events
 PEERS = ("connect", "spark", "flink")
 # Frazil with `position` deletes, held to so many cores.
 PINNED = {"one-core": 1, "two-cores": 2}
+# Frazil with `position` deletes, and one more setting.
+VARIANTS = {"lean": "memory.limit=320MiB", "uncompacted": "maintenance.compact=false"}
+FLOORS = ("floor", "parse")
 # `baseline` is another build of Frazil, with `position` deletes.
-CONTENDERS = (*FORMATS, *PINNED, "baseline", "floor", "duckdb", *PEERS)
+CONTENDERS = (*FORMATS, *PINNED, *VARIANTS, "baseline", *FLOORS, "duckdb", *PEERS)
 BACKLOGS = ("snapshot", "uniform", "skewed")
 WORKLOADS = (*BACKLOGS, "small", "large", "small-start", "large-start", "dump", "trickle")
 START_EVENTS = 100
@@ -21,13 +24,13 @@ DEFAULT = {
     ("snapshot", "json"): ("position", "vector", "floor", "connect"),
     ("snapshot", "schemaless"): ("position", "floor"),
     ("snapshot", "avro"): ("position", "floor"),
-    ("uniform", "json"): ("position", "vector", "equality", "floor", *PEERS),
-    ("uniform", "schemaless"): ("position", "floor", "connect", "spark"),
+    ("uniform", "json"): ("position", "vector", "equality", "lean", *FLOORS, *PEERS),
+    ("uniform", "schemaless"): ("position", *FLOORS, "connect", "spark"),
     ("uniform", "avro"): ("position", "floor"),
     ("skewed", "json"): ("position", "vector", "equality", "floor"),
     **{(name, "json"): ("position",) for name in ("small", "large", "small-start", "large-start")},
     ("dump", "schemaless"): ("position", *PINNED, "duckdb"),
-    ("trickle", "avro"): ("position",),
+    ("trickle", "avro"): ("position", "uncompacted"),
 }
 
 
@@ -39,10 +42,10 @@ class Case:
 
     def possible(self) -> bool:
         if self.workload == "dump":
-            return self.encoding != "avro" and self.contender not in ("floor", *PEERS)
+            return self.encoding != "avro" and self.contender not in (*FLOORS, *PEERS)
         if self.workload not in BACKLOGS:
-            return self.contender in FORMATS
-        return self.contender != "duckdb" and not (self.contender in PEERS and self.encoding == "avro")
+            return self.contender in (*FORMATS, *VARIANTS)
+        return self.contender != "duckdb" and not (self.contender in ("parse", *PEERS) and self.encoding == "avro")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,6 +78,7 @@ class Runner:
         """Half of what one core takes from a backlog of the same updates."""
         if self._options.rate:
             return int(self._options.rate)
-        if backlog := self._report.measured().get(dataclasses.replace(case, workload="uniform")):
+        contender = "position" if case.contender in plan.VARIANTS else case.contender
+        if backlog := self._report.measured().get(plan.Case("uniform", case.encoding, contender)):
             return round(backlog.per_cpu_second() / 2)
         raise RuntimeError("the trickle needs --rate, or the uniform workload with the same encoding and contender")

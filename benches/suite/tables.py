@@ -56,9 +56,9 @@ def _trickle(result: Result) -> list[str]:
 
 
 def _target(outcome: Outcome) -> list[str]:
-    bound = f"{'≥' if outcome.at_least else '≤'} {outcome.bound:g}{outcome.unit}"
+    bound = f"{'≥' if outcome.at_least else '≤'} {outcome.bound:g}x"
     if not outcome.values:
         return [outcome.target, bound, "not measured", "", "", ""]
     verdict = f"**missed** in {outcome.misses()} of {len(outcome.values)}" if outcome.misses() else "met"
     (case, worst), (_, best) = outcome.values[0], outcome.values[-1]
-    return [outcome.target, bound, verdict, ", ".join(_names(case)), *(f"{v:.2f}{outcome.unit}" for v in (worst, best))]
+    return [outcome.target, bound, verdict, ", ".join(_names(case)), *(f"{v:.2f}x" for v in (worst, best))]

@@ -16,7 +16,6 @@ class Outcome:
     target: str
     bound: float
     at_least: bool
-    unit: str
     # The worst first.
     values: list[tuple[Case, float]]
 
@@ -27,8 +26,8 @@ class Outcome:
 def outcomes(report: Report) -> list[Outcome]:
     results = report.measured()
 
-    def outcome(target: str, values: Values, bound: float, at_least: bool = False, unit: str = "x") -> Outcome:
-        return Outcome(target, bound, at_least, unit, sorted(values, key=lambda pair: pair[1], reverse=not at_least))
+    def outcome(target: str, values: Values, bound: float, at_least: bool = False) -> Outcome:
+        return Outcome(target, bound, at_least, sorted(values, key=lambda pair: pair[1], reverse=not at_least))
 
     def against(
         other: str,
@@ -44,19 +43,27 @@ def outcomes(report: Report) -> list[Outcome]:
     def cpu(result: Result) -> float:
         return result.median("cpu_seconds")
 
-    memory = against("connect", lambda result: result.median("peak_bytes"), ("snapshot",))
+    def memory(workload: str, contenders: tuple[str, ...] = INDEXED) -> Values:
+        return against("connect", lambda result: result.median("peak_bytes"), (workload,), contenders)
+
+    def against_sink(encoding: str) -> Values:
+        return (pair for pair in against("connect", Result.per_cpu_second) if pair[0].encoding == encoding)
+
     rate = against("one-core", lambda result: 1 / result.median("wall_seconds"), ("dump",), ("two-cores",))
-    delays = ((case, result.median("p99_seconds")) for case, result in results.items() if case.workload == "trickle")
+    delay = against("uncompacted", lambda result: result.median("p99_seconds"), ("trickle",))
     return [
-        outcome("Events a CPU-second, against the Connect sink", against("connect", Result.per_cpu_second), 5, True),
+        outcome("Events a CPU-second, against the Connect sink", against_sink("json"), 10, True),
+        outcome("The same without schemas", against_sink("schemaless"), 5, True),
         outcome("Events a CPU-second, against Spark", against("spark", Result.per_cpu_second), 10, True),
-        outcome("CPU against the floor", against("floor", cpu), 2),
-        outcome("Peak memory on the snapshot, against the Connect sink", memory, 0.25),
-        outcome("CPU against `equality`", against("equality", cpu), 1.25),
+        outcome("CPU against the floor", against("floor", cpu), 1.5),
+        outcome("Peak memory on the snapshot, against the Connect sink", memory("snapshot"), 0.25),
+        outcome("Peak memory on updates, against the Connect sink", memory("uniform"), 0.2),
+        outcome("The same for `lean`", memory("uniform", ("lean",)), 0.2),
+        outcome("CPU against `equality`", against("equality", cpu), 1.15),
         outcome("CPU on a table ten times the size, start aside", _growth(results), 1.5),
         outcome("CPU on a dump, against DuckDB", against("duckdb", cpu, ("dump",)), 1.5),
-        outcome("Rate on two cores, against one", rate, 1.7, True),
-        outcome("Kafka to readable, p99", delays, 2.5, unit=" s"),
+        outcome("Rate on two cores, against one", rate, 1.8, True),
+        outcome("p99 from Kafka to readable, against no compaction", delay, 1.3),
     ]
 
 

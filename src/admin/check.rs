@@ -5,20 +5,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::finding::Findings;
+use super::sample::Sample;
 use crate::catalog::{self, Access, Catalog};
-use crate::change::TopicPartition;
 use crate::clock;
 use crate::config::{CatalogKind, Config, Mode, TableName};
 use crate::connect::try_takeover;
 use crate::coordinator::{Coordinator, exclusion, setup};
-use crate::decode::{Decoder, Fault};
+use crate::decode::Decoder;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, route_topics};
 use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics, find_topics};
 use crate::storage::Store;
 use crate::table::state::State;
-
-const SAMPLE_RECORDS: usize = 100;
 
 enum Input {
     Kafka(Arc<Cluster>),
@@ -80,31 +78,9 @@ impl Checker {
     /// None for one of Debezium's own topics.
     async fn decode(&self, coordinator: &Coordinator, topic: &Arc<str>) -> Result<Option<Decoder>> {
         let mut decoder = Decoder::new(coordinator.decoder_options()?);
-        if let Some((&partition, held)) = self.topics[topic].partitions.iter().find(|(_, held)| !held.is_empty()) {
-            let at = TopicPartition { topic: topic.clone(), partition };
-            for record in self.input.sampler().sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
-                while let Err(fault) = decoder.decode(&at, &record) {
-                    let cause = match (fault, &self.registry) {
-                        (Fault::NeedsSchema(request), Some(registry)) => {
-                            decoder.learn(
-                                request,
-                                registry.fetch(request, &at.topic).await?.as_ref().map_err(String::as_str),
-                            );
-                            continue;
-                        }
-                        (Fault::Refused(cause) | Fault::Undecided(cause), _) => cause,
-                        (Fault::Bad(cause), _) => {
-                            format!("{cause}; with errors.tolerance = \"all\" such records go to the dead letters")
-                        }
-                        _ => {
-                            "it looks like Avro or Protobuf, and no schema registry is set; pass --schema-registry URL"
-                                .into()
-                        }
-                    };
-                    return Err(Error::stop(format!("{at} offset {}: {cause}", record.offset)));
-                }
-            }
-        }
+        let sample =
+            Sample { sampler: self.input.sampler(), registry: self.registry.as_ref(), skips_bad_records: false };
+        sample.decode(&mut decoder, topic, &self.topics[topic]).await?;
         Ok((!decoder.is_control()).then_some(decoder))
     }
 

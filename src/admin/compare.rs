@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use arrow::array::ArrayRef;
 use hashbrown::{HashMap, HashSet};
 
-use crate::change::{Column, Event, Key, Offsets, Op, conform, hash_keys, hash_rows, render};
+use crate::change::{Column, Event, Key, Offsets, Op, Shard, conform, hash_keys, hash_rows, render};
 use crate::changelog;
 use crate::error::{Result, excerpt};
 use crate::materialize::Identity;
@@ -66,6 +66,8 @@ pub struct Comparison<'a> {
     pub reference: Option<Reference<'a>>,
     pub columns: &'a [Column],
     pub identity: &'a Identity,
+    /// Only its keys are compared.
+    pub shard: Shard,
 }
 
 impl Comparison<'_> {
@@ -123,16 +125,17 @@ impl Comparison<'_> {
             })
         };
         let rows: u64 = self.main.live.files.values().map(|file| file.live_rows()).sum();
-        let passes = rows * BYTES_PER_KEY / memory_bytes as u64 + 1;
+        let passes = rows / u64::from(self.shard.count) * BYTES_PER_KEY / memory_bytes as u64 + 1;
         let (mut wrong, mut count) = (BTreeMap::new(), 0);
         for pass in 0..passes {
             let mut tallies: HashMap<Key, Tally> = HashMap::new();
+            let is_due = |key: Key| key.1 % passes == pass && self.shard.takes_key(key);
             let keys = |arrays: &[ArrayRef]| {
                 self.identity
                     .hash_row(arrays)
                     .into_iter()
                     .zip(describe(arrays))
-                    .filter(|(key, _)| key.1 % passes == pass)
+                    .filter(|(key, _)| is_due(*key))
                     .collect::<Vec<_>>()
             };
             if let Some(reference) = &self.reference {
@@ -151,7 +154,7 @@ impl Comparison<'_> {
             }
             if is_partial {
                 self.scan_changes(|key, _| {
-                    if key.1 % passes == pass {
+                    if is_due(key) {
                         tallies.entry(key).or_default().is_mentioned = true
                     }
                 })

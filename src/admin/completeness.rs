@@ -42,13 +42,13 @@ impl Held {
     }
 }
 
-/// Whether the table was made from these very topics, from their first record, and they have lost nothing since.
+/// Whether the table was made from these very topics, from their first record, and they have lost nothing since. A
+/// table that was never written has no other topics.
 pub fn holds_whole_history(main: &Table, view: &View) -> Result<bool> {
     let state = main.state()?;
     let is_same = |(name, topic): (&std::sync::Arc<str>, &Topic)| {
-        topic.id.is_some()
-            && state.topic_ids.get(name) == topic.id.as_ref()
-            && topic.partitions.values().all(|held| held.start == 0)
+        let is_its_own = topic.id.is_some() && state.topic_ids.get(name) == topic.id.as_ref();
+        (is_its_own || main.head().is_none()) && topic.partitions.values().all(|held| held.start == 0)
     };
     Ok(began_empty(main)? && view.topics.iter().all(is_same))
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::target::knows_rules;
 use crate::catalog::{self, Access};
+use crate::change::Shard;
 use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
 use crate::error::{Error, ErrorKind, Result};
-use crate::maintain::{Effort, Maintainer, Shard, Work};
+use crate::maintain::{Effort, Maintainer, Work};
 use crate::query::{Unloadable, find_table, load_all};
 use crate::retry::Retries;
 use crate::table::Table;

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use crate::catalog::{self, Access};
-use crate::change::Offsets;
-use crate::config::{Config, DeleteFormat, nearest};
+use crate::change::{Column, Offsets, RowShard, Shard};
+use crate::config::{Config, DeleteFormat, Mode, TableName, TableSettings, nearest};
 use crate::coordinator::setup::new_table;
 use crate::dead_letters::DeadLetters;
 use crate::error::{Error, Result};
 use crate::materialize::answers::ANSWERS;
-use crate::materialize::{IndexBudget, Materializer};
+use crate::materialize::{Identity, IndexBudget, Materializer, identity};
 use crate::observe::TableStates;
 use crate::pipeline::Pipeline;
 use crate::source::{Input, View};
@@ -43,6 +43,21 @@ pub fn remove_abandoned(state_dir: &Path) {
     }
 }
 
+/// The rows of `main` that are a shard's, by their values in `columns`. None if that is all of them.
+pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profile) -> Result<Option<RowShard>> {
+    if shard == Shard::WHOLE {
+        return Ok(None);
+    }
+    if profile.mode == Mode::Upsert && profile.key.is_empty() {
+        return Err(Error::bad_setting(format!(
+            "table {} has no key to split its changes by; run the command without --shard",
+            main.name
+        )));
+    }
+    let Identity { columns, is_key, .. } = identity(columns, &profile.key, main.settings());
+    Ok(Some(RowShard { shard, columns, is_key }))
+}
+
 impl Refold {
     pub fn new(config: &Config, main: &Table, profile: &Profile) -> Result<Self> {
         remove_abandoned(&config.state_dir);
@@ -60,6 +75,12 @@ impl Refold {
         let topics = profile.topics.iter().cloned().collect();
         let config = Arc::new(config.for_refold(&main.name, main.settings(), topics, directory.path()));
         Ok(Self { config, _directory: directory, _lock: lock })
+    }
+
+    /// The copy will hold only these rows of the table.
+    pub fn keep_to(&mut self, table: &TableName, shard: Option<RowShard>) {
+        let settings = TableSettings { shard, ..TableSettings::clone(&self.config.settings_of(table)) };
+        Arc::make_mut(&mut self.config).tables.insert(table.clone(), Arc::new(settings));
     }
 
     /// An empty table with the columns and key of `main`, which begins at `origin`.

@@ -10,20 +10,19 @@ use tokio_util::sync::CancellationToken;
 use super::compare::{Comparison, Reference, Side};
 use super::completeness::began_empty;
 use super::finding::Findings;
-use super::refold::Refold;
-use crate::change::{Offsets, Op, TopicPartition};
+use super::refold::{Refold, row_shard};
+use crate::change::{Offsets, Op, RowShard, Shard, TopicPartition};
 use crate::changelog::{self, Projection};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::materialize::identity;
-use crate::query::find_own_table;
+use crate::query::{find_own_table, snapshot_by_id};
 use crate::table::profile::{self, Profile};
 use crate::table::state::{State, ancestry};
 use crate::table::{Selection, Table};
 
-async fn missing_files(table: &Table) -> Result<Vec<String>> {
-    let files: BTreeMap<String, u64> =
-        table.contents().await?.files().map(|entry| (entry.path().to_owned(), entry.bytes())).collect();
+/// What is wrong with these files, which are given with their sizes.
+pub async fn missing_files(table: &Table, files: BTreeMap<String, u64>) -> Result<Vec<String>> {
     let last_byte = |(path, size): (String, u64)| async move {
         match table.store().read_ranges(&path, std::slice::from_ref(&(size.saturating_sub(1)..size))).await {
             Err(error) if error.kind == ErrorKind::Stale => {
@@ -99,9 +98,32 @@ struct Verifier<'a> {
     main: &'a Table,
     profile: &'a Profile,
     findings: Findings,
+    shard: Option<RowShard>,
 }
 
 impl Verifier<'_> {
+    fn refold(&self) -> Result<Refold> {
+        let mut refold = Refold::new(self.config, self.main, self.profile)?;
+        refold.keep_to(&self.main.name, self.shard.clone());
+        Ok(refold)
+    }
+
+    /// Returns whether the files are there, and whether the offsets have no hole.
+    async fn check_storage(&mut self, log: Option<&Table>) -> Result<(bool, bool)> {
+        let mut missing = Vec::new();
+        for table in [self.main].into_iter().chain(log) {
+            let files = table.contents().await?.files().map(|entry| (entry.path().to_owned(), entry.bytes())).collect();
+            missing.extend(missing_files(table, files).await?);
+        }
+        self.findings.claim("every file exists", &missing[..missing.len().min(20)], missing.len())?;
+        if !missing.is_empty() {
+            return Ok((false, false));
+        }
+        let holes = offset_holes(self.main, log).await?;
+        self.findings.claim("the offsets have no hole", &holes, holes.len())?;
+        Ok((true, holes.is_empty()))
+    }
+
     /// `fold` is the table folded again, the changelog of that fold, and whether it had the whole history.
     async fn compare(&mut self, claim: &str, fold: Option<(&Table, Option<&Table>, bool)>) -> Result<()> {
         let (settings, columns, cut) = (self.main.settings(), self.main.columns()?, self.main.state()?.offsets);
@@ -117,15 +139,17 @@ impl Verifier<'_> {
             None => None,
         };
         let identity = identity(&columns, &self.profile.key, settings);
+        let shard = self.shard.as_ref().map_or(Shard::WHOLE, |own| own.shard);
         let comparison =
-            Comparison { main: Side::of(self.main).await?, reference, columns: &columns, identity: &identity };
+            Comparison { main: Side::of(self.main).await?, reference, columns: &columns, identity: &identity, shard };
         let (problems, count) = comparison.differences(self.config.memory_limit / 2).await?;
-        self.findings.claim(claim, &problems, count)
+        let claim = if shard == Shard::WHOLE { claim.to_owned() } else { format!("shard {shard}: {claim}") };
+        self.findings.claim(&claim, &problems, count)
     }
 
     async fn against_changelog(&mut self, log: &Table) -> Result<()> {
         let (range, cut) = (log.state()?, self.main.state()?.offsets);
-        let refold = Refold::new(self.config, self.main, self.profile)?;
+        let refold = self.refold()?;
         let copy = refold
             .create(
                 self.main,
@@ -144,11 +168,9 @@ impl Verifier<'_> {
     }
 
     async fn against_source(&mut self, dump: Option<&Path>, shutdown: &CancellationToken) -> Result<()> {
-        let (refold, state) = (Refold::new(self.config, self.main, self.profile)?, self.main.state()?);
+        let (refold, state) = (self.refold()?, self.main.state()?);
         let (input, view) = refold.open_source(dump).await?;
-        let topics = view.topics.keys().cloned().collect();
-        let starts: Offsets = view.partitions(&topics).map(|(at, held)| (at, held.start)).collect();
-        let ends: Offsets = view.partitions(&topics).map(|(at, held)| (at, held.end)).collect();
+        let (starts, ends) = (view.all_starts(), view.all_ends());
         let is_recreated = view.topics.iter().any(|(name, topic)| {
             topic.id.as_ref().zip(state.topic_ids.get(name)).is_some_and(|(now, stored)| now != stored)
         });
@@ -182,33 +204,49 @@ impl Verifier<'_> {
     }
 }
 
-pub async fn verify_table(
-    config: &Config,
-    name: &str,
-    against_kafka: bool,
-    dump: Option<&Path>,
-    shutdown: CancellationToken,
-    findings: Findings,
-) -> Result<()> {
-    let (main, profile) = find_own_table(config, name).await?;
-    let log = changelog::load(&main).await?;
-    let mut verifier = Verifier { config, main: &main, profile: &profile, findings };
-    let mut missing = missing_files(&main).await?;
-    if let Some(log) = &log {
-        missing.extend(missing_files(log).await?);
+pub struct VerifyRequest<'a> {
+    pub table: &'a str,
+    pub against_kafka: bool,
+    pub dump: Option<&'a Path>,
+    pub shard: Shard,
+    /// The snapshot to check in place of the newest.
+    pub snapshot: Option<i64>,
+    pub shutdown: CancellationToken,
+}
+
+/// The changelog and the table's columns must still be as they were for that snapshot.
+fn at_snapshot(main: Table, log: Option<&Table>, id: i64) -> Result<Table> {
+    let snapshot = snapshot_by_id(&main, id)?;
+    let state = main.state_at(Some(snapshot))?;
+    let is_covered = log.map(Table::state).transpose()?.is_none_or(|range| changelog::continues(&range, &state));
+    if !is_covered || snapshot.schema_id() != Some(main.schema().schema_id()) {
+        return Err(Error::stop(format!(
+            "snapshot {id} is from before the table's columns changed, or before its changelog begins; name a later one"
+        )));
     }
-    verifier.findings.claim("every file exists", &missing[..missing.len().min(20)], missing.len())?;
-    if missing.is_empty() {
-        let holes = offset_holes(&main, log.as_ref()).await?;
-        verifier.findings.claim("the offsets have no hole", &holes, holes.len())?;
+    Ok(main.pinned_to(id))
+}
+
+pub async fn verify_table(config: &Config, request: &VerifyRequest<'_>, findings: Findings) -> Result<()> {
+    let (mut main, profile) = find_own_table(config, request.table).await?;
+    let (log, shard) = (changelog::load(&main).await?, row_shard(request.shard, &main.columns()?, &main, &profile)?);
+    if let Some(id) = request.snapshot {
+        main = at_snapshot(main, log.as_ref(), id)?;
+    }
+    let mut verifier = Verifier { config, main: &main, profile: &profile, findings, shard };
+    let (has_files, has_offsets) = match request.shard.is_first() {
+        true => verifier.check_storage(log.as_ref()).await?,
+        false => (true, true),
+    };
+    if has_files {
         if !profile.key.is_empty() {
             verifier.compare("keys are unique", None).await?;
         }
-        if let Some(log) = log.as_ref().filter(|_| holes.is_empty()) {
+        if let Some(log) = log.as_ref().filter(|_| has_offsets) {
             verifier.against_changelog(log).await?;
         }
-        if against_kafka || dump.is_some() {
-            verifier.against_source(dump, &shutdown).await?;
+        if request.against_kafka || request.dump.is_some() {
+            verifier.against_source(request.dump, &request.shutdown).await?;
         }
     }
     match verifier.findings.failures {

@@ -297,3 +297,20 @@ fn from_text(texts: &StringArray, from: &ColumnType, to: &ColumnType, unit: Unit
         | ColumnType::Map(..) => Err(Error::stop(format!("{from} values cannot become {to}"))),
     }
 }
+
+/// Brings `arrays`, which are those of `from`, to the columns `to` by name. One that is missing gets its default.
+pub fn conform(from: &[Column], arrays: &[ArrayRef], to: &[Column], rows: usize) -> Result<Vec<ArrayRef>> {
+    let by_name: std::collections::HashMap<&str, &ArrayRef> =
+        from.iter().map(|column| column.name.as_str()).zip(arrays).collect();
+    // Missing columns of one type share an array, so a narrow batch stays small in a wide table.
+    let mut nulls = std::collections::HashMap::new();
+    let array = |column: &Column| match by_name.get(column.name.as_str()) {
+        Some(array) => cast_to_column(array, column).map_err(|error| error.at(format!("column {:?}", column.name))),
+        None if column.write_default.is_some() => absent(column, rows),
+        None => Ok(nulls
+            .entry(column.kind.arrow_type())
+            .or_insert_with_key(|kind| arrow::array::new_null_array(kind, rows))
+            .clone()),
+    };
+    to.iter().map(array).collect()
+}

@@ -28,13 +28,14 @@ pub fn hash_keys(columns: &[ArrayRef], rows: usize) -> Vec<Key> {
     if let [only] = columns
         && let Some(numbers) = only.as_primitive_opt::<Int64Type>().filter(|numbers| numbers.null_count() == 0)
     {
-        // The commonest key, in the same encoding as below.
-        let hash = |number: &i64| {
+        // The commonest key, in the same encoding as below. Hashing bytes that were just stored would stall the processor.
+        let encode = |number: &i64| {
             let mut bytes = [1; 9];
             bytes[1..].copy_from_slice(&number.to_le_bytes());
-            Key::of(&bytes)
+            bytes
         };
-        return numbers.values()[..rows].iter().map(hash).collect();
+        let encoded: Vec<[u8; 9]> = numbers.values()[..rows].iter().map(encode).collect();
+        return encoded.iter().map(|bytes| Key::of(bytes)).collect();
     }
     let mut buffer = Vec::new();
     let hash = |row| {

@@ -17,12 +17,13 @@ mod record;
 pub mod render;
 pub mod schema;
 mod schema_id;
+mod shard;
 mod source_schema;
 pub mod time;
 
 use arrow::array::{Array, ArrayRef};
 
-pub use self::cast::{absent, cast, cast_to_column, repeat};
+pub use self::cast::{absent, cast, cast_to_column, conform, repeat};
 pub use self::cause::Cause;
 pub use self::defaults::value_of;
 pub use self::event::{Event, Flag, Op, Position, SnapshotMark, SourceOrder};
@@ -33,6 +34,7 @@ pub use self::offsets::{Offset, Offsets, TopicPartition};
 pub use self::packed::PackedRecords;
 pub use self::record::{Record, Records};
 pub use self::schema_id::{SchemaFormat, SchemaId, SchemaRequest, SchemaText, Side};
+pub use self::shard::{RowShard, Shard};
 pub use self::source_schema::{InitialValue, SourceColumn, SourceSchema, UnchangedValue};
 use crate::error::Result;
 
@@ -97,21 +99,4 @@ pub fn concat<'a>(kinds: impl IntoIterator<Item = &'a ColumnType>, batches: &[Ve
         _ => Ok(arrow::compute::concat(&batches.iter().map(|batch| batch[at].as_ref()).collect::<Vec<_>>())?),
     };
     kinds.into_iter().enumerate().map(join).collect()
-}
-
-/// Brings `arrays`, which are those of `from`, to the columns `to` by name. One that is missing gets its default.
-pub fn conform(from: &[Column], arrays: &[ArrayRef], to: &[Column], rows: usize) -> Result<Vec<ArrayRef>> {
-    let by_name: std::collections::HashMap<&str, &ArrayRef> =
-        from.iter().map(|column| column.name.as_str()).zip(arrays).collect();
-    // Missing columns of one type share an array, so a narrow batch stays small in a wide table.
-    let mut nulls = std::collections::HashMap::new();
-    let array = |column: &Column| match by_name.get(column.name.as_str()) {
-        Some(array) => cast_to_column(array, column).map_err(|error| error.at(format!("column {:?}", column.name))),
-        None if column.write_default.is_some() => absent(column, rows),
-        None => Ok(nulls
-            .entry(column.kind.arrow_type())
-            .or_insert_with_key(|kind| arrow::array::new_null_array(kind, rows))
-            .clone()),
-    };
-    to.iter().map(array).collect()
 }

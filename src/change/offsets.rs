@@ -10,10 +10,23 @@ use crate::error::Error;
 
 pub type Offset = i64;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Eq, PartialOrd, Ord)]
 pub struct TopicPartition {
     pub topic: Arc<str>,
     pub partition: i32,
+}
+
+impl PartialEq for TopicPartition {
+    /// Neighbouring events nearly always share their topic's name, which spares comparing it.
+    fn eq(&self, other: &Self) -> bool {
+        self.partition == other.partition && (Arc::ptr_eq(&self.topic, &other.topic) || self.topic == other.topic)
+    }
+}
+
+impl std::hash::Hash for TopicPartition {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (&self.topic, self.partition).hash(state);
+    }
 }
 
 impl TopicPartition {

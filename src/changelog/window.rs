@@ -196,7 +196,7 @@ impl Window {
     /// The indexes of each topic's events.
     pub fn by_topic(&self) -> BTreeMap<Arc<str>, Vec<usize>> {
         let (mut topics, mut first) = (BTreeMap::<_, Vec<usize>>::new(), 0);
-        for run in self.events.chunk_by(|a, b| a.at.topic == b.at.topic) {
+        for run in self.events.chunk_by(|a, b| a.at == b.at) {
             topics.entry(run[0].at.topic.clone()).or_default().extend(first..first + run.len());
             first += run.len();
         }

@@ -1,15 +1,13 @@
 //! The commands that check, repair or maintain a table, and what they print.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use tokio_util::sync::CancellationToken;
-
 use super::output::print;
-use crate::admin::{self, Finding, Findings, Maintained, Purge};
+use crate::admin::{self, Finding, Findings, Maintained, Purge, RebuildRequest};
+use crate::change::Shard;
 use crate::config::{Config, PublishFormat, Resnapshot};
 use crate::error::Result;
-use crate::maintain::{Shard, Work};
+use crate::maintain::Work;
 use crate::observe::safe_line;
 use crate::publish::Mirrors;
 
@@ -75,14 +73,21 @@ pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat])
     Mirrors::new(config).update(&mut table).await
 }
 
-pub async fn rebuild(
-    config: &Config,
-    name: &str,
-    dump: Option<&Path>,
-    accept_loss: bool,
-    shutdown: CancellationToken,
-) -> Result<()> {
-    let (mut table, rows) = admin::rebuild_table(config, name, dump, accept_loss, shutdown).await?;
+pub async fn rebuild_shard(config: &Config, request: &RebuildRequest<'_>, shard: Shard) -> Result<()> {
+    let (table, rows) = admin::rebuild_shard(config, request, shard).await?;
+    let done =
+        rows.map_or_else(|| "had written its rows already".to_owned(), |rows| format!("has written {rows} rows"));
+    print(safe_line(&format!(
+        "{0}: shard {shard} {done}; once all have, run `frazil rebuild {0} --finish`",
+        table.name
+    )))
+}
+
+pub async fn rebuild(config: &Config, request: &RebuildRequest<'_>, finishes_shards: bool) -> Result<()> {
+    let (mut table, rows) = match finishes_shards {
+        true => admin::finish_rebuild(config, request.table).await?,
+        false => admin::rebuild_table(config, request).await?,
+    };
     print(format!("{} is rebuilt, with {rows} rows", table.name))?;
     admin::follow(config, &mut table).await
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::output::Format;
+use crate::change::Shard;
 use crate::config::PublishFormat;
-use crate::maintain::Shard;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -185,6 +185,12 @@ pub enum Command {
         /// Also fold the topic again, and compare the table with that
         #[arg(long)]
         against_kafka: bool,
+        /// Check part I of N, counted from 0, of the keys. Part 0 also checks the files and offsets
+        #[arg(long, value_name = "I/N", default_value = "0/1")]
+        shard: Shard,
+        /// Check this snapshot in place of the newest, so that all shards check the same
+        #[arg(long, value_name = "ID")]
+        snapshot: Option<i64>,
         #[command(flatten)]
         flags: JobFlags,
     },
@@ -195,6 +201,12 @@ pub enum Command {
         /// Go ahead although the topic holds no complete snapshot, and lose the rows that it lacks
         #[arg(long)]
         accept_loss: bool,
+        /// Write part I of N, counted from 0, of the rows, and commit none. It creates a table that is missing
+        #[arg(long, value_name = "I/N")]
+        shard: Option<Shard>,
+        /// Commit the rows of all shards
+        #[arg(long, conflicts_with = "shard")]
+        finish: bool,
         #[command(flatten)]
         flags: JobFlags,
     },

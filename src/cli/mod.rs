@@ -26,7 +26,7 @@ use clap::{CommandFactory, Parser};
 use tracing::level_filters::LevelFilter;
 
 use self::args::{Cli, Command, Job, LogFormat};
-use crate::admin::{run_checks, verify_table};
+use crate::admin::{RebuildRequest, VerifyRequest, run_checks, verify_table};
 use crate::config::{DeleteFormat, READERS, Support};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe;
@@ -94,24 +94,21 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
             admin::maintain(&*config()?, table.as_deref(), shard, dry_run).await
         }
         Command::Publish { table, to } => admin::publish(config()?, &table, &to).await,
-        Command::Verify { table, against_kafka, flags } => {
-            let config = common.config_with(None, &flags)?;
-            let shutdown = run::on_signal()?;
-            let verified = shutdown
-                .run_until_cancelled(verify_table(
-                    &config,
-                    &table,
-                    against_kafka,
-                    flags.from_file.as_deref(),
-                    shutdown.clone(),
-                    admin::printed_findings(),
-                ))
-                .await;
-            verified.unwrap_or_else(|| Err(Error::stop("interrupted")))
+        Command::Verify { table, against_kafka, shard, snapshot, flags } => {
+            let (config, dump, shutdown) =
+                (common.config_with(None, &flags)?, flags.from_file.as_deref(), run::on_signal()?);
+            let request = VerifyRequest { table: &table, against_kafka, dump, shard, snapshot, shutdown };
+            let verified =
+                request.shutdown.run_until_cancelled(verify_table(&config, &request, admin::printed_findings()));
+            verified.await.unwrap_or_else(|| Err(Error::stop("interrupted")))
         }
-        Command::Rebuild { table, accept_loss, flags } => {
-            let config = common.config_with(None, &flags)?;
-            admin::rebuild(&config, &table, flags.from_file.as_deref(), accept_loss, run::on_signal()?).await
+        Command::Rebuild { table, accept_loss, shard, finish, flags } => {
+            let (config, dump) = (common.config_with(None, &flags)?, flags.from_file.as_deref());
+            let request = RebuildRequest { table: &table, dump, accept_loss, shutdown: run::on_signal()? };
+            match shard {
+                Some(shard) => admin::rebuild_shard(&config, &request, shard).await,
+                None => admin::rebuild(&config, &request, finish).await,
+            }
         }
         Command::Resnapshot { table, delete_missing, .. } => {
             admin::resnapshot(&*config()?, &table, delete_missing).await

@@ -13,7 +13,7 @@ use super::rules::Rules;
 use super::section::{Section, choose};
 use super::start::{Start, parse_start};
 use super::types::{TypeOverride, TypeSettings, read_column_types, read_types};
-use crate::change::Cause;
+use crate::change::{Cause, RowShard};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +96,8 @@ pub struct TableSettings {
     pub signal_topic: Option<String>,
     /// Whether the table is a private copy, for `verify` or `rebuild`. It never waits, and counts what stays undecided.
     pub is_copy: bool,
+    /// For a copy that holds only one shard's rows.
+    pub shard: Option<RowShard>,
     /// None where the user named none.
     pub branch: Option<String>,
     pub properties: BTreeMap<String, String>,
@@ -191,6 +193,7 @@ impl TableSettings {
                 .choice("resnapshot", &[("replace", Resnapshot::Replace), ("merge", Resnapshot::Merge)])?,
             signal_topic: section.text("signal_topic")?.filter(|topic| !topic.is_empty()),
             is_copy: false,
+            shard: None,
             branch: section.text("branch")?,
             properties: section.pairs("properties")?,
             include: unless_star(section.list("include")?),

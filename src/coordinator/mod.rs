@@ -16,6 +16,7 @@ mod extras;
 mod layout;
 mod previous_sink;
 pub mod setup;
+mod shard;
 mod write_defaults;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -369,7 +370,7 @@ impl Coordinator {
     }
 
     /// Creates or adopts the table, if the batches tell what it is.
-    async fn establish(&mut self, batches: &[ChangeBatch]) -> Result<()> {
+    pub async fn establish(&mut self, batches: &[ChangeBatch]) -> Result<()> {
         let Some((profile, columns)) = self.plan(batches).await? else { return Ok(()) };
         if self.main.is_none() {
             let is_debezium = profile.mode == Mode::Upsert && profile.records != RecordFormat::Plain;
@@ -456,6 +457,9 @@ impl Coordinator {
         self.keep_known_columns(&mut batches)?;
         for batch in batches.iter_mut() {
             add_extra_columns(batch, &self.settings, &profile)?;
+        }
+        if let Some(own) = &self.settings.shard {
+            shard::keep_own(own, profile.mode, &mut batches)?;
         }
         let (evolution, refusal) = evolve_for(
             self.known_columns()?,

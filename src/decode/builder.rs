@@ -179,6 +179,16 @@ impl Builder {
         }
     }
 
+    /// False while it is open whether a decimal's strings are base64.
+    pub fn is_settled(&self) -> bool {
+        match &self.values {
+            Values::I128(_) => self.declared.is_some() || self.base64.is_some(),
+            Values::Struct(fields) => fields.iter().all(|(_, field)| field.is_settled()),
+            Values::Repeated(_, parts) => parts.iter().all(Self::is_settled),
+            _ => true,
+        }
+    }
+
     /// What the values count, if they are times.
     pub fn unit(&self) -> Option<Unit> {
         if let Meaning::Time(unit) | Meaning::Timestamp(unit) = self.meaning { Some(unit) } else { None }

@@ -14,6 +14,7 @@ use crate::config::Framing;
 const RECENT_JSON_SCHEMAS: usize = 8;
 
 /// The schemas of a topic's keys, or of its values.
+#[derive(Clone)]
 pub struct Framer {
     side: Side,
     framing: Option<Framing>,

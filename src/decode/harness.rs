@@ -42,6 +42,29 @@ impl Harness {
         }
     }
 
+    /// Like `feed` for each value in turn, but with parts of them on forks. Returns how many forks were joined.
+    #[cfg(test)]
+    pub fn feed_in_parts(&mut self, parts: &[Vec<Vec<u8>>]) -> usize {
+        let (mut offset, mut joined) = (self.offset, 0);
+        let mut decode = |part: &Vec<Vec<u8>>| {
+            let mut records = crate::change::PackedRecords::default();
+            for value in part {
+                records.push(offset, None, None, Some(value), []);
+                offset += 1;
+            }
+            self.decoder.fork().unwrap()?.decode(&TopicPartition::new("a.b", 0), &records)
+        };
+        let forks: Vec<_> = parts.iter().map(&mut decode).collect();
+        for (part, fork) in parts.iter().zip(forks) {
+            if fork.is_some_and(|fork| self.decoder.join(fork).unwrap()) {
+                (self.offset, joined) = (self.offset + part.len() as i64, joined + 1);
+            } else {
+                part.iter().for_each(|value| _ = self.feed(None, Some(value)));
+            }
+        }
+        joined
+    }
+
     /// The rows so far, each with its offset, as JSON objects.
     pub fn rows(&mut self) -> Vec<(i64, String)> {
         let mut rows = Vec::new();

@@ -18,6 +18,7 @@ pub enum KeyForm {
 }
 
 /// What tells one plan from another.
+#[derive(Clone)]
 pub struct PlanId {
     pub value: Option<Arc<Schema>>,
     pub key: Option<Arc<Schema>>,

@@ -15,6 +15,7 @@ mod declared;
 mod document;
 mod exclusion;
 mod fault;
+mod fork;
 mod frame;
 mod framing;
 #[cfg(any(test, feature = "fuzz"))]
@@ -49,6 +50,7 @@ use std::sync::Arc;
 use self::context::Placeholder;
 use self::fault::Decoded;
 pub use self::fault::Fault;
+pub use self::fork::Fork;
 use self::frame::Framer;
 use self::key_form::{KeyForm, PlanId, readable_key};
 use self::message::{Body, Message, Schema};
@@ -76,6 +78,8 @@ pub struct Decoder {
     values: Framer,
     reshaper: Option<Reshaper>,
     current: Option<(PlanId, Plan)>,
+    /// How many plans there have been, wider ones too.
+    plan_count: u64,
     /// The leaf columns of the current plan.
     width: usize,
     open_bytes: usize,
@@ -97,6 +101,7 @@ impl Decoder {
             reshaper: Reshaper::new(&options.settings),
             options,
             current: None,
+            plan_count: 0,
             width: 0,
             open_bytes: 0,
             sealed: Vec::new(),
@@ -298,7 +303,7 @@ impl Decoder {
         }
         if keyless && matches!(op, Op::Update | Op::Delete) && outline.before.is_none() {
             return Err(Fault::bad(
-                "it has neither a key nor the old row; give the source table a primary key or REPLICA IDENTITY FULL, or set the table's `key`",
+                "it has neither a key nor the old row; set the table's `key` and rebuild it, or else set REPLICA IDENTITY FULL, let the dead letters take this record, and take a new snapshot with resnapshot = \"replace\"",
             ));
         }
         if mode == Mode::Upsert && !outline.marks_deletes && self.has_masked_key(outline, key_body) {
@@ -307,12 +312,13 @@ impl Decoder {
             ));
         }
         let is_key_change = op == Op::Create && record.header("__debezium.oldkey").is_some();
-        let event = Event {
+        let source = outline.source.table(&mut self.source_table.0, &mut self.source_table.1);
+        let event = || Event {
             timestamp_ms: record.timestamp_ms.filter(fits_timestamp),
             source_ts_ms: outline.source.ts_ms.filter(fits_timestamp),
             position: outline.source.position(),
             snapshot: outline.source.snapshot,
-            source: outline.source.table(&mut self.source_table.0, &mut self.source_table.1),
+            source: source.clone(),
             log: outline.source.log(),
             flags: outline.source.flags(op) | if is_key_change { Flag::KeyChange as u8 } else { 0 },
             run: (keyless || op == Op::Read || outline.source.flags(op) != 0)
@@ -339,7 +345,7 @@ impl Decoder {
             has_all_columns: self.reshaper.is_none() && outline.has_all_columns(schema.is_some(), record),
             bytes: record.value.map_or(0, <[u8]>::len) + record.key.map_or(0, <[u8]>::len),
         };
-        self.add(&rows, &event)?;
+        self.add(&rows, event)?;
         if self.open_bytes >= BATCH_BYTES { self.seal().map_err(Fault::bad) } else { Ok(()) }
     }
 

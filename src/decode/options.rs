@@ -9,6 +9,7 @@ use crate::config::{Framing, MetadataColumn, Mode, TableSettings};
 /// The column of a Kafka key that is a single value.
 pub const WHOLE_KEY_COLUMN: &str = "_key";
 
+#[derive(Clone)]
 pub struct Options {
     pub settings: Arc<TableSettings>,
     /// None where no schema registry is set.

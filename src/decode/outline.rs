@@ -124,7 +124,9 @@ impl<'a> Members<'a> {
                 "source" if cursor.peek() == b'{' => {
                     let source = self.source.insert(SourceInfo::default());
                     cursor.members(|cursor, name| {
-                        if SourceInfo::wants(&name) {
+                        if name == "sequence" && cursor.peek() == b'"' {
+                            cursor.skip().and_then(|text| source.set_quoted_sequence(text))
+                        } else if SourceInfo::wants(&name) {
                             cursor.scalar().map(|value| source.set(&name, &value))
                         } else {
                             cursor.pass()

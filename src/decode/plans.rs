@@ -106,15 +106,16 @@ impl Decoder {
             known.unit = column.unit.or(known.unit);
         }
         self.seal().map_err(Fault::bad)?;
-        self.width = plan.width();
+        (self.width, self.plan_count) = (plan.width(), self.plan_count + 1);
         self.current = Some((PlanId { value: schema.cloned(), key: key_schema.cloned(), key_form }, plan));
         Ok(key_body)
     }
 
-    pub(super) fn add(&mut self, rows: &Rows<'_>, event: &Event) -> Decoded<()> {
+    /// `event` is called again where the first attempt shows that the types must widen.
+    pub(super) fn add(&mut self, rows: &Rows<'_>, event: impl Fn() -> Event) -> Decoded<()> {
         let Some((_, plan)) = &mut self.current else { return Ok(()) };
-        match rows.add_to(plan, event, &self.options, &self.placeholder) {
-            Err(Fault::Outgrown) => self.add_with_wider_types(rows, event)?,
+        match rows.add_to(plan, event(), &self.options, &self.placeholder) {
+            Err(Fault::Outgrown) => self.add_with_wider_types(rows, &event())?,
             added => added?,
         }
         self.open_bytes += size_of::<Event>() + 8 * self.width + rows.data_bytes();
@@ -157,13 +158,13 @@ impl Decoder {
         }
         wider.add_source_columns(&self.options, &mut self.source_columns);
         check_sparseness(&wider, &self.options.known, rows)?;
-        rows.add_to(&mut wider, event, &self.options, &self.placeholder)?;
+        rows.add_to(&mut wider, event.clone(), &self.options, &self.placeholder)?;
         let inferred = wider.columns.iter().filter(|column| column.type_source == TypeSource::Inferred);
         let changed: Vec<_> = inferred.filter(|column| self.options.known.get(&column.name) != Some(column)).collect();
         self.options.known.extend(changed.into_iter().map(|column| (column.name.clone(), column.clone())));
         let width = wider.width();
         self.open_bytes += 8 * width.saturating_sub(self.width) * wider.events.len();
-        (*plan, self.width) = (wider, width);
+        (*plan, self.width, self.plan_count) = (wider, width, self.plan_count + 1);
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use super::protobuf::ProtoFile;
 use super::{avro_schema, json_schema};
 use crate::change::{SchemaFormat, SchemaId, SchemaRequest, SchemaText, Side};
 
+#[derive(Clone)]
 enum Compiled {
     Avro(Arc<Schema>),
     /// Without a schema the types are inferred.
@@ -37,7 +38,7 @@ fn compile(schema: &SchemaText) -> Decoded<Compiled> {
 }
 
 /// A failure has its cause, and how often it was met.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Registered(HashMap<SchemaId, Result<Compiled, (String, u64)>>);
 
 impl Registered {

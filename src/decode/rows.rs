@@ -32,7 +32,7 @@ impl Rows<'_> {
         self.before.into_iter().chain(self.row).map(size).sum()
     }
 
-    pub fn add_to(&self, plan: &mut Plan, event: &Event, options: &Options, placeholder: &Placeholder) -> Decoded<()> {
+    pub fn add_to(&self, plan: &mut Plan, event: Event, options: &Options, placeholder: &Placeholder) -> Decoded<()> {
         let start = plan.events.len();
         let added =
             self.try_add(plan, event, options, &mut Context::new(self.is_debezium.then_some(placeholder), self.bytes));
@@ -43,8 +43,14 @@ impl Rows<'_> {
     }
 
     /// Returns whether the rows are to be kept.
-    fn try_add(&self, plan: &mut Plan, event: &Event, options: &Options, context: &mut Context<'_>) -> Decoded<bool> {
-        let (start, mut event) = (plan.events.len(), event.clone());
+    fn try_add(
+        &self,
+        plan: &mut Plan,
+        mut event: Event,
+        options: &Options,
+        context: &mut Context<'_>,
+    ) -> Decoded<bool> {
+        let start = plan.events.len();
         if let Some(before) = self.before {
             plan.read(Part::Row, before, context)?;
             if self.is_keyless {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::cursor::Cursor;
+use super::fault::Decoded;
 use super::scalar::Scalar;
 use crate::change::{Flag, Op, Position, SnapshotMark};
 
@@ -95,6 +97,13 @@ impl<'a> SourceInfo<'a> {
             ("scn", Scalar::Text(text)) => self.scn[1] = text.parse().ok(),
             _ => {}
         }
+    }
+
+    /// PostgreSQL's `sequence` as JSON has it. Its escaped quotes do not disturb the search for its two numbers.
+    pub fn set_quoted_sequence(&mut self, json: &'a str) -> Decoded<()> {
+        let value = if json.contains("\\u") { Cursor::new(json).scalar()? } else { Scalar::Text(json[1..].into()) };
+        self.set("sequence", &value);
+        Ok(())
     }
 
     pub fn is_mongo(&self) -> bool {

@@ -228,3 +228,30 @@ fn a_few_bytes_cannot_ask_for_much() {
         matches!(Harness::new("", "").feed(None, Some(deep.as_bytes())), Err(Fault::Bad(cause)) if cause.contains("deeper"))
     );
 }
+
+#[test]
+fn forks_give_the_rows_of_decoding_in_order() {
+    const SETTINGS: &str = "defaults.column_types.price = 'decimal(9,2)'";
+    let mut joined = 0;
+    for seed in 0..200 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let record = |rng: &mut StdRng| {
+            let row = match rng.random_range(0..60) {
+                0 => return b"junk".to_vec(),
+                1 => json!({"id": long(rng), "v": any_json(rng, 0)}),
+                // Base64, digits, or either.
+                2..6 => json!({"id": long(rng), "price": *["BNI=", "12.5", "1234"].choose(rng).unwrap()}),
+                _ => json!({"id": long(rng), "v": rng.random_range(0..9)}),
+            };
+            row.to_string().into_bytes()
+        };
+        let (mut in_order, mut forked) = (Harness::new(SETTINGS, ""), Harness::new(SETTINGS, ""));
+        for _ in 0..6 {
+            let parts: Vec<Vec<_>> = (0..3).map(|_| (0..8).map(|_| record(rng)).collect()).collect();
+            parts.iter().flatten().for_each(|value| _ = in_order.feed(None, Some(value)));
+            joined += forked.feed_in_parts(&parts);
+        }
+        assert_eq!(forked.rows(), in_order.rows(), "seed {seed}");
+    }
+    assert!(joined > 1000, "{joined}");
+}

@@ -9,8 +9,8 @@ use roaring::RoaringBitmap;
 
 use super::cluster::row_order;
 use super::plan::{FileFacts, Thresholds};
-use super::shard::Shard;
-use crate::change::{Column, Key};
+use super::shard;
+use crate::change::{Column, Key, Shard};
 use crate::config::{DeleteFormat, TableSettings};
 use crate::error::Result;
 use crate::materialize::deletes::{needless, remove_rows};
@@ -260,7 +260,7 @@ pub fn choose(
     let partition_keys: Vec<&PartitionKey> = partition_keys.filter(|own| seen.insert(*own)).collect();
     for partition_key in &partition_keys {
         let mut slots = outline.in_partition(partition_key).to_vec();
-        slots.retain(|slot| shard.takes(&outline.files[slot].entry, partition_keys.len()));
+        slots.retain(|slot| shard::takes(shard, &outline.files[slot].entry, partition_keys.len()));
         let facts = |slot: &Slot| FileFacts {
             rows: outline.files[slot].entry.rows(),
             dead: dead.get(slot).copied().unwrap_or(0),

@@ -184,6 +184,9 @@ impl Materializer {
         let (name, old_key) = (sources::name_of(&progress.state.fold, event), &inputs.profile.key);
         let altered = match &transition {
             Transition::NewSource => self.add_source_table(inputs).await?,
+            Transition::Schema { key: Some(_), .. } if self.settings.shard.is_some() => {
+                return Err(super::shard::cannot_split(event, "the Kafka key has other columns than the table's"));
+            }
             Transition::Schema { changes, key } => {
                 if let Some(outcome) = self.widen_for_renames(changes, inputs).await? {
                     return Ok(outcome);

@@ -1,6 +1,7 @@
 //! The key index: from a key to the file and position of its live row. It is a cache of the key columns.
 //!
 //! An entry counts only while its file is in the table and its position is not deleted, so a stale one does no harm.
+//! A file's keys are read when a lookup first may need them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,12 +9,16 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use roaring::RoaringBitmap;
 
-use super::entries::{Entries, IndexBudget, MIN_SAVED_KEYS};
+use super::buckets::Buckets;
+use super::entries::{Entries, MIN_SAVED_KEYS};
+use super::index_budget::IndexBudget;
 use super::location::Location;
 use crate::change::{Column, Key, hash_keys, hash_rows};
 use crate::config::TableSettings;
 use crate::error::{ErrorKind, Result};
-use crate::table::{Contents, FileReader, Landed, LiveFile, LiveRows, NewFile, Slot, Table, Written, runs_to_open};
+use crate::table::{
+    Contents, Entry, FileReader, Landed, LiveFile, LiveRows, NewFile, Slot, Table, Written, runs_to_open,
+};
 
 /// The columns that tell a table's rows apart.
 #[derive(Clone, Debug, PartialEq)]
@@ -98,7 +103,7 @@ pub async fn index_before_commit(
     for new in files {
         index.live.add_uncommitted(new);
     }
-    index.read_new_files(table).await?;
+    index.read_new_files(table, Vec::from_iter(index.live.files.keys().copied())).await?;
     index.entries.spill(&index.live)?;
     index.entries.merge_after(rows as usize, &index.live)
 }
@@ -114,7 +119,7 @@ impl KeyIndex {
         !self.is_broken && self.entries.directory.scope == scope_of(table, identity)
     }
 
-    /// Catches up with any writer's commits. After an error, the next call resumes where this one stopped.
+    /// Catches up with the files and deletes of any writer's commits. It reads no keys.
     pub async fn catch_up(&mut self, table: &Table, contents: &Contents) -> Result<()> {
         let head = table.head().map(|head| head.snapshot_id());
         if head.is_some() && head == self.snapshot_id {
@@ -125,7 +130,6 @@ impl KeyIndex {
         live.advance(table, contents).await?;
         self.live = live;
         self.forget_removed_files();
-        self.index_new_files(table).await?;
         self.snapshot_id = head;
         Ok(())
     }
@@ -135,39 +139,50 @@ impl KeyIndex {
         self.partly_indexed.retain(|slot, _| self.live.files.contains_key(slot));
         self.entries.prune(&self.live);
         if self.indexed.is_empty() && self.partly_indexed.is_empty() {
-            self.entries.release();
+            self.entries.clear_tables();
         }
     }
 
-    /// Takes their keys from saved runs, and reads those that no run holds.
+    /// The files whose rows lookups may miss.
+    pub fn new_files(&self) -> Vec<(Slot, &Entry)> {
+        let is_whole = self.indexed.len() == self.live.files.len();
+        let new = self.live.files.iter().take_while(|_| !is_whole).filter(|(slot, _)| !self.indexed.contains(slot));
+        new.map(|(slot, file)| (*slot, &*file.entry)).collect()
+    }
+
     pub async fn index_new_files(&mut self, table: &Table) -> Result<()> {
-        if self.indexed.len() == self.live.files.len() {
+        self.index_files(table, self.new_files().into_iter().map(|(slot, _)| slot).collect()).await
+    }
+
+    /// Takes their keys from saved runs, and reads those that no run holds. After an error, the next call resumes where
+    /// this one stopped.
+    pub async fn index_files(&mut self, table: &Table, slots: Vec<Slot>) -> Result<()> {
+        if slots.is_empty() {
             return Ok(());
         }
         for (slot, positions) in self.entries.adopt(&self.live, |slot| !self.indexed.contains(&slot)) {
             *self.partly_indexed.entry(slot).or_default() |= positions;
         }
-        let new_keys = self.read_new_files(table).await?;
+        let new_keys = self.read_new_files(table, slots).await?;
         self.try_saving(|entries, live| entries.merge_after(new_keys, live));
         Ok(())
     }
 
-    /// For work that only makes lookups or the next start quicker.
-    fn try_saving(&mut self, save: impl FnOnce(&mut Entries, &LiveRows) -> Result<()>) {
-        match save(&mut self.entries, &self.live) {
-            Err(error) if error.kind == ErrorKind::Stale => self.is_broken = true,
-            Err(error) if self.is_saved => {
-                tracing::warn!("{error}; the next start will read more of the table's keys");
-                self.is_saved = false;
-            }
-            _ => {}
+    /// For work that only makes lookups or the next start quicker. Returns whether it was done.
+    fn try_saving(&mut self, save: impl FnOnce(&mut Entries, &LiveRows) -> Result<()>) -> bool {
+        let Err(error) = save(&mut self.entries, &self.live) else { return true };
+        if error.kind == ErrorKind::Stale {
+            self.is_broken = true;
+        } else if std::mem::take(&mut self.is_saved) {
+            tracing::warn!("{error}; the next start will read more of the table's keys");
         }
+        false
     }
 
     /// Indexes the same rows, staged ones too, by other columns.
     pub async fn rekey(&mut self, table: &Table, identity: &Identity) -> Result<()> {
         if !self.identity.hashes_like(identity) {
-            self.entries = entries_for(table, identity, &self.entries.budget);
+            self.entries = entries_for(table, identity, &self.entries.charge.budget);
             self.indexed.clear();
             self.partly_indexed.clear();
         }
@@ -182,16 +197,9 @@ impl KeyIndex {
         for (slot, positions) in deleted {
             self.live.files.entry(*slot).and_modify(|file| file.deleted |= positions);
         }
-        let mut slots = Vec::new();
-        for Written { new, keys } in files {
-            let slot = self.live.add_uncommitted(&new);
-            self.indexed.extend((!keys.is_empty()).then_some(slot));
-            self.insert(
-                &mut keys.into_iter().zip(0..).map(|(key, position)| (key, Location { slot, position })).collect(),
-            )?;
-            slots.push(slot);
-        }
-        Ok(slots)
+        let files: Vec<_> = files.into_iter().map(|file| (self.live.add_uncommitted(&file.new), file.keys)).collect();
+        let slots = files.iter().map(|(slot, _)| *slot).collect();
+        self.add_files(files).map(|()| slots)
     }
 
     /// The file as if its indexed rows were deleted.
@@ -204,28 +212,29 @@ impl KeyIndex {
     fn mark_indexed(&mut self, slot: Slot) {
         self.partly_indexed.remove(&slot);
         self.indexed.insert(slot);
+        self.entries.unsaved_files += 1;
     }
 
     /// Returns how many keys it has read.
-    async fn read_new_files(&mut self, table: &Table) -> Result<usize> {
-        let (mut slots, mut count) = (Vec::new(), 0);
-        for slot in Vec::from_iter(self.live.files.keys().filter(|slot| !self.indexed.contains(slot)).copied()) {
-            match self.unread(slot).live_rows() {
-                0 => self.mark_indexed(slot),
-                rows => {
-                    slots.push(slot);
-                    count += rows as usize;
-                }
+    async fn read_new_files(&mut self, table: &Table, mut slots: Vec<Slot>) -> Result<usize> {
+        let mut count = 0;
+        slots.retain(|slot| {
+            let rows = self.unread(*slot).live_rows() as usize;
+            count += rows;
+            if rows == 0 {
+                self.mark_indexed(*slot);
             }
-        }
-        self.entries.expect(count);
-        let mut rows = Vec::new();
+            rows > 0
+        });
+        let mut rows = Buckets::with_capacity(self.entries.reserve(count));
         let read = self.read_files(table, &slots, &mut rows).await;
-        self.insert(&mut rows).and(read).map(|()| count)
+        let inserted = self.insert(&mut rows);
+        self.entries.reserve(0);
+        inserted.and(read).map(|()| count)
     }
 
     /// What is left in `rows` counts as indexed, and is for the caller to insert.
-    async fn read_files(&mut self, table: &Table, slots: &[Slot], rows: &mut Vec<(Key, Location)>) -> Result<()> {
+    async fn read_files(&mut self, table: &Table, slots: &[Slot], rows: &mut Buckets) -> Result<()> {
         for slots in runs_to_open(table, slots) {
             let files: Vec<LiveFile> = slots.iter().map(|slot| self.unread(*slot)).collect();
             let opening: Vec<_> = files.iter().map(|file| file.open(table, &self.identity.columns)).collect();
@@ -242,17 +251,26 @@ impl KeyIndex {
         slot: Slot,
         file: &LiveFile,
         mut reader: FileReader,
-        rows: &mut Vec<(Key, Location)>,
+        rows: &mut Buckets,
     ) -> Result<()> {
-        let mut positions = file.live_positions().into_iter();
+        let (mut live, mut count) = (file.live_positions().into_iter(), 0);
         while let Some(arrays) = reader.next().await? {
-            let keys = self.identity.hash(&arrays).into_iter();
-            rows.extend(keys.zip(&mut positions).map(|(key, position)| (key, Location { slot, position })));
-            if let Some((_, last)) = rows.last().filter(|(_, last)| last.slot == slot) {
-                self.partly_indexed.entry(slot).or_default().insert_range(0..=last.position);
-            }
-            if rows.len() >= self.entries.batch_rows() {
-                self.insert(rows)?;
+            let keys = self.identity.hash(&arrays);
+            // Counting is several times quicker than walking a bitmap.
+            let positions: Vec<u32> = match file.deleted.is_empty() {
+                true => (count..count + keys.len() as u32).collect(),
+                false => live.by_ref().take(keys.len()).collect(),
+            };
+            count += keys.len() as u32;
+            let mut done = 0;
+            while done < positions.len() {
+                let end = positions.len().min(done + (rows.capacity - rows.len).max(1));
+                rows.extend((done..end).map(|at| (keys[at], Location { slot, position: positions[at] })));
+                self.partly_indexed.entry(slot).or_default().insert_range(0..=positions[end - 1]);
+                done = end;
+                if rows.len >= rows.capacity {
+                    self.insert(rows)?;
+                }
             }
         }
         self.mark_indexed(slot);
@@ -272,30 +290,37 @@ impl KeyIndex {
         for key in gone.iter() {
             self.entries.remove_if_deleted(key, &self.live);
         }
-        for (path, keys) in written {
-            let Some(slot) = self.live.slot_of(&path) else { continue };
-            self.insert(
-                &mut keys.into_iter().zip(0..).map(|(key, position)| (key, Location { slot, position })).collect(),
-            )?;
-            self.indexed.insert(slot);
-        }
-        // Files that were copied without their deleted rows are still to be read.
-        self.snapshot_id = (self.indexed.len() == self.live.files.len()).then_some(landed.snapshot_id);
+        self.add_files(
+            written.into_iter().filter_map(|(path, keys)| Some((self.live.slot_of(&path)?, keys))).collect(),
+        )?;
+        self.snapshot_id = Some(landed.snapshot_id);
         if self.is_saved {
             self.try_saving(Entries::save);
         }
         Ok(())
     }
 
-    /// Leaves `rows` empty.
-    fn insert(&mut self, rows: &mut Vec<(Key, Location)>) -> Result<()> {
-        let inserted = self.entries.insert_all(rows, &self.live);
+    /// For files with the key of each of their rows, or of none.
+    fn add_files(&mut self, files: Vec<(Slot, Vec<Key>)>) -> Result<()> {
+        let mut rows = Buckets::with_capacity(files.iter().map(|(_, keys)| keys.len()).sum());
+        for (slot, keys) in files.into_iter().filter(|(_, keys)| !keys.is_empty()) {
+            rows.extend(keys.into_iter().zip(0..).map(|(key, position)| (key, Location { slot, position })));
+            self.mark_indexed(slot);
+        }
+        self.insert(&mut rows)
+    }
+
+    /// Many go straight into a run, if that can be written. It leaves `rows` empty.
+    fn insert(&mut self, rows: &mut Buckets) -> Result<()> {
+        let is_in_run = rows.len >= MIN_SAVED_KEYS && self.try_saving(|entries, live| entries.add_run(rows, live));
+        let inserted = if is_in_run { Ok(()) } else { self.entries.insert_all(rows.iter(), &self.live) };
         self.is_broken |= inserted.is_err();
         rows.clear();
         inserted
     }
 
-    /// Every live row of each key, with the key's place in `keys`, in the order of those places.
+    /// Every live row of each key, with the key's place in `keys`, in the order of those places. The files
+    /// that may have these keys must be indexed.
     pub fn find(&mut self, keys: &[Key]) -> Result<Vec<(usize, Location)>> {
         self.entries.find(keys, &self.live).inspect_err(|_| self.is_broken = true)
     }

@@ -131,7 +131,8 @@ impl Round<'_> {
         }
         let (asked, whole_row): (Vec<Key>, _) =
             (by_key.keys().copied().collect(), identity(self.columns, &[], self.settings));
-        let stored: HashSet<Key> = self.index().await?.find(&asked)?.into_iter().map(|(at, _)| asked[at]).collect();
+        let stored: HashSet<Key> =
+            self.index_for(window).await?.find(&asked)?.into_iter().map(|(at, _)| asked[at]).collect();
         let rows = window.per_event(0, |arrays| Ok(whole_row.hash_row(arrays)))?;
         for (key, own) in by_key {
             // The event that wrote the key's row. None inside stands for one from before this cut.
@@ -255,12 +256,13 @@ impl Round<'_> {
             overwrites.retain(|own| !doubts::is_decided(own.row, memory) && !is_displacing(own));
             memory.overwrites = overwrites;
         }
-        let read_before = old_rows.iter().map(|(change, _)| &changes[*change]);
+        let replacing = old_rows.iter().map(|(change, _)| &changes[*change]);
+        let read_before = replacing.filter(|change| events[change.first].is_in_full_snapshot());
         self.check_unique(window, overwrites, read_before.map(|change| (change.key, change.first)).collect()).await
     }
 
     /// Doubts the rows of a snapshot that differ from an earlier one of it with their key. `replacing` has the first
-    /// event of each key that has a stored row.
+    /// event of each key that has a stored row, where that event is a snapshot's.
     async fn check_unique(
         &mut self,
         window: &Window,
@@ -271,7 +273,7 @@ impl Round<'_> {
         // Each row of a repeated snapshot replaces one, and a search for them all would cost too much.
         replacing.retain(|_, at| {
             let snapshot = || self.memory.get(&sources::name_of(self.memory, &events[*at]))?.snapshot;
-            events[*at].is_in_full_snapshot() && snapshot().is_some_and(|own| !own.is_repeat)
+            snapshot().is_some_and(|own| !own.is_repeat)
         });
         let mut past = Window::default();
         if let Some(first) = replacing.values().map(|at| &events[*at]).min_by_key(|event| event.source_order()) {

@@ -50,7 +50,7 @@ impl Round<'_> {
             displacing.extend(self.follow_shifted_keys(window, &keys, &mut own.order).await?);
             topics.insert(topic, own);
         }
-        let mut ranks = self.ranks(window, &keys, &|topic| topics[topic].is_truncated).await?;
+        let mut ranks = self.ranks(window, &keys, &draft).await?;
         let Folded { changes, overwrites, .. } =
             self.fold_topics(window, &keys, &topics, first_applied, ranks.as_mut());
         let mut old_rows = if draft.cleared { None } else { self.find_old_rows(window, &changes).await? };
@@ -86,7 +86,7 @@ impl Round<'_> {
             if deletes_by_key && !draft.cleared {
                 self.delete_by_key(window, &changes, old_rows.as_deref(), edit).await?;
             } else if !draft.deleted.is_empty() {
-                remove_rows(table, &self.index().await?.live, &draft.deleted, format, edit).await?;
+                remove_rows(table, self.live().await?, &draft.deleted, format, edit).await?;
             }
         }
         Ok(draft)
@@ -108,7 +108,8 @@ impl Round<'_> {
         }
         self.drop_routed_tombstones(&window.events, keys, topic, &mut events).await?;
         let selected = order::select(&window.events, events, Hashes::Keys(keys), self.memory, self.has_rows());
-        let order = self.with_overtaking_events(window, keys, topic, &selected).await?;
+        let mut order = self.with_overtaking_events(window, keys, topic, &selected).await?;
+        self.keep_own_keys(window, &mut order)?;
         let (mut own, has_several) =
             (TopicEvents { order, ..TopicEvents::default() }, sources::has_several(self.memory, topic));
         for (name, selected) in selected {
@@ -186,7 +187,9 @@ impl Round<'_> {
         let needs_old_row = |change: &Change| {
             let (first, mut fills) =
                 (&window.events[change.first], version_of(change).into_iter().flat_map(|own| &own.fills));
-            (first.op == Op::Create && first.is_streamed() && self.settings.key.is_none())
+            // A stored row would show a lost delete, or that the Kafka key is not unique.
+            let expects_no_row = (first.op == Op::Create && first.is_streamed()) || first.is_in_full_snapshot();
+            (expects_no_row && self.settings.key.is_none())
                 || first.has(Flag::NoOldKey)
                 || fills.any(|(_, sources)| sources.iter().any(|source| matches!(source, Source::Stored(_))))
         };
@@ -198,7 +201,7 @@ impl Round<'_> {
         {
             return Ok(None);
         }
-        self.index().await?.find(&changes.iter().map(|change| change.key).collect::<Vec<_>>()).map(Some)
+        self.index_for(window).await?.find(&changes.iter().map(|change| change.key).collect::<Vec<_>>()).map(Some)
     }
 
     async fn delete_by_key(

@@ -48,7 +48,7 @@ impl Round<'_> {
         if self.may_commit(&mut draft) {
             let (table, format, edit) = (self.table, self.format, draft.deletes.insert(Edit::default()));
             if !draft.deleted.is_empty() {
-                remove_rows(table, &self.index().await?.live, &draft.deleted, format, edit).await?;
+                remove_rows(table, self.live().await?, &draft.deleted, format, edit).await?;
             }
         }
         Ok(draft)

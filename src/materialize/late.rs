@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::history::LateEvents;
+use super::history::{Found, LateEvents};
 use super::needed::Deletes;
 use super::order::{self, Selected};
 use super::round::Round;
@@ -14,6 +14,21 @@ use crate::config::TableSettings;
 use crate::error::Result;
 use crate::safeguard::Safeguard;
 use crate::stored_state::positions;
+
+/// None without `late` events.
+fn summarize(events: &[Event], keys: &[Key], late: &[usize]) -> Option<LateEvents> {
+    let late_events = || late.iter().map(|at| &events[*at]);
+    let moves = events.iter().filter(|event| event.op == Op::Create && event.unavailable.is_some());
+    Some(LateEvents {
+        since_ms: late_events().map(|event| event.source_order().ts_ms).min()?,
+        keys: late.iter().map(|at| keys[*at]).collect(),
+        delete_positions: late_events()
+            .filter(|event| event.op == Op::Delete)
+            .filter_map(|event| event.position)
+            .collect(),
+        move_positions: moves.filter_map(|event| event.position).collect(),
+    })
+}
 
 impl Round<'_> {
     /// The selected events in order, merged with the applied ones that a late event or a late truncate must not undo.
@@ -33,17 +48,6 @@ impl Round<'_> {
             };
             late.extend(own.events.iter().filter(is_of_displaced));
         }
-        let late_events = || late.iter().map(|at| &window.events[*at]);
-        let moves = window.events.iter().filter(|event| event.op == Op::Create && event.unavailable.is_some());
-        let summary = late_events().map(|event| event.source_order().ts_ms).min().map(|since_ms| LateEvents {
-            since_ms,
-            keys: late.iter().map(|at| keys[*at]).collect(),
-            delete_positions: late_events()
-                .filter(|event| event.op == Op::Delete)
-                .filter_map(|event| event.position)
-                .collect(),
-            move_positions: moves.filter_map(|event| event.position).collect(),
-        });
         let deletes = match self.settings {
             TableSettings { order_by: Some(_), .. } => Deletes::ByVersion,
             TableSettings { soft_deletes: true, .. } => Deletes::KeepValues,
@@ -65,18 +69,20 @@ impl Round<'_> {
             };
             found.extend(self.survivors(topic, own, survives).await?);
         }
-        if let Some(late) = summary.filter(|_| {
-            sources::has_several(self.memory, topic) || selected.values().all(|own| own.barriers.is_empty())
-        }) {
+        self.load_with_keys(window, keys, &found).await?;
+        // A survivor's key may since have gone to another source table.
+        let has_several = sources::has_several(self.memory, topic);
+        let survivors = (new..window.events.len()).filter(|_| has_several);
+        let summary = summarize(&window.events, keys, &Vec::from_iter(late.iter().copied().chain(survivors)));
+        if let Some(late) = summary.filter(|_| has_several || selected.values().all(|own| own.barriers.is_empty())) {
             let is_kept = |event: &Event| {
                 counts(event) && selection_of(event).is_none_or(|own| own.barriers.is_empty() && own.survives(event))
             };
-            found.extend(self.history(topic).of_keys(late, deletes, is_kept).await?);
+            let found = self.history(topic).of_keys(late, deletes, is_kept).await?;
+            self.load_with_keys(window, keys, &found).await?;
         }
-        self.load(window, &found).await?;
         let loaded = new..window.events.len();
         if !loaded.is_empty() {
-            keys.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
             order = order::merge(&window.events, order.into_iter().chain(loaded.clone()));
         }
         if deletes != Deletes::ByVersion {
@@ -85,6 +91,12 @@ impl Round<'_> {
             self.drop_older_than_trimmed(window, keys, &suspects, &mut order).await?;
         }
         Ok(order)
+    }
+
+    async fn load_with_keys(&self, window: &mut Window, keys: &mut Vec<Key>, found: &Found) -> Result<()> {
+        self.load(window, found).await?;
+        keys.extend(window.per_event(keys.len(), |arrays| Ok(self.identity.hash_row(arrays)))?);
+        Ok(())
     }
 
     /// Takes out of `order` the events whose key has a newer one that the changelog has trimmed.

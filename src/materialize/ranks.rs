@@ -6,18 +6,13 @@ use hashbrown::HashMap;
 
 use super::assemble::Stored;
 use super::fold::Ranks;
-use super::round::Round;
-use crate::change::{Event, Key, render};
+use super::round::{Draft, Round};
+use crate::change::{Key, render};
 use crate::changelog::Window;
 use crate::error::Result;
 
 impl Round<'_> {
-    pub async fn ranks(
-        &mut self,
-        window: &Window,
-        keys: &[Key],
-        is_truncated: &(dyn Fn(&str) -> bool + Sync),
-    ) -> Result<Option<Ranks>> {
+    pub async fn ranks(&mut self, window: &Window, keys: &[Key], draft: &Draft) -> Result<Option<Ranks>> {
         let Some(place) = self.columns.iter().position(|column| Some(&column.name) == self.settings.order_by.as_ref())
         else {
             return Ok(None);
@@ -49,12 +44,14 @@ impl Round<'_> {
             }
         }
         let mut stored = HashMap::new();
-        let has_row = |(event, _): &(&Event, &Key)| !is_truncated(&event.at.topic);
-        let keys: Vec<Key> = window.events.iter().zip(keys).filter(has_row).map(|(_, key)| *key).collect();
+        let found = if draft.cleared { Vec::new() } else { self.index_for(window).await?.find(keys)? };
+        // A row that a truncate removes outranks nothing.
+        let keys: Vec<Key> =
+            found.into_iter().filter(|(_, row)| !draft.removes(*row)).map(|(at, _)| keys[at]).collect();
         if !keys.is_empty() {
             let (table, identity) = (self.table, self.identity);
             let (batches, places) =
-                Stored::Indexed(self.index().await?).read(table, identity, &keys, &[column]).await?;
+                Stored::Indexed(self.index_for(window).await?).read(table, identity, &keys, &[column]).await?;
             let ranks: Vec<Vec<Option<Vec<u8>>>> =
                 batches.iter().map(|arrays| encode(&arrays[0])).collect::<Result<_>>()?;
             stored.extend(places.into_iter().filter_map(|(key, (batch, row))| Some((key, ranks[batch][row].clone()?))));

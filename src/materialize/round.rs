@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::answers::Answer;
 use super::deletes::Touched;
 use super::doubts::{self, Doubt, Doubts};
-use super::entries::IndexBudget;
 use super::history::{Found, History};
 use super::index::{Identity, KeyIndex};
+use super::index_budget::IndexBudget;
+use super::key_bounds;
 use super::lineage::RowIds;
 use super::location::Location;
 use super::order::Selected;
@@ -19,7 +20,7 @@ use crate::changelog::{Projection, Window};
 use crate::config::{DeleteFormat, TableSettings};
 use crate::error::{Error, Result};
 use crate::table::profile::Profile;
-use crate::table::{Contents, Edit, NewFile, Table, Written};
+use crate::table::{Contents, Edit, LiveRows, NewFile, Table, Written};
 
 /// Changes that are written and not committed. Only the key index shows them, so they end with the process, and are
 /// worked out from the changelog again.
@@ -91,8 +92,26 @@ impl<'a> Round<'a> {
         History { changelog: self.changelog, topic, cut: self.cut, identity: self.identity }
     }
 
-    /// Built on first use: a table that is only ever loaded needs none.
+    /// The index, with every file's keys.
     pub async fn index(&mut self) -> Result<&mut KeyIndex> {
+        let (table, index) = (self.table, self.open_index().await?);
+        index.index_new_files(table).await.map(|()| index)
+    }
+
+    /// The index, for lookups of the window's keys alone. The files that cannot hold those may stay unread.
+    pub async fn index_for(&mut self, window: &Window) -> Result<&mut KeyIndex> {
+        let (table, identity, index) = (self.table, self.identity, self.open_index().await?);
+        let mut files = index.new_files();
+        key_bounds::retain_candidates(&mut files, window, identity)?;
+        index.index_files(table, files.into_iter().map(|(slot, _)| slot).collect()).await.map(|()| index)
+    }
+
+    pub async fn live(&mut self) -> Result<&LiveRows> {
+        Ok(&self.open_index().await?.live)
+    }
+
+    /// Made on first use: a table that is only ever loaded needs none.
+    async fn open_index(&mut self) -> Result<&mut KeyIndex> {
         let is_new = self.index.is_none();
         let index =
             self.index.get_or_insert_with(|| KeyIndex::new(self.table, self.identity.clone(), self.index_budget));

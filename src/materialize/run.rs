@@ -28,9 +28,12 @@ use super::location::Location;
 use crate::change::Key;
 use crate::table::{LiveFile, LiveRows, Slot};
 
-const ENTRY_BYTES: usize = 24;
+pub const ENTRY_BYTES: usize = 24;
 /// A lookup reads and checks a whole block, which is one record batch.
 const BLOCK_ENTRIES: usize = 256;
+const BLOCK_BYTES: usize = BLOCK_ENTRIES * ENTRY_BYTES;
+/// With its header in the file, and its buffer's.
+const CACHED_BLOCK_BYTES: usize = BLOCK_BYTES + 400;
 const BLOCKS_PER_READ: usize = 32;
 /// A merge holds this many of each run at once.
 const BLOCKS_PER_STEP: usize = 4;
@@ -114,7 +117,9 @@ pub struct Run {
     pub path: PathBuf,
     pub len: usize,
     /// How many entries lookups have read, with those that only share a block with a wanted one.
-    pub entries_read: usize,
+    entries_read: usize,
+    /// The first blocks, checked and decoded.
+    cached: Vec<Buffer>,
     file: File,
     decoder: FileDecoder,
     blocks: Vec<Block>,
@@ -153,13 +158,13 @@ fn read_footer(file: &File) -> io::Result<(Vec<u8>, String)> {
 }
 
 impl Run {
-    /// Writes those `entries` whose rows are live. They come in the order of their keys. `scope` stands for the table
-    /// and the columns that were hashed.
+    /// Writes those entries whose rows are live. They come in the order of their keys, in `chunks` of any size. `scope`
+    /// stands for the table and the columns that were hashed.
     pub fn write(
         directory: &Path,
         scope: Key,
         live: &LiveRows,
-        entries: impl Iterator<Item = io::Result<Entry>>,
+        chunks: impl Iterator<Item = io::Result<Vec<Entry>>>,
     ) -> io::Result<Self> {
         let mut out =
             BufWriter::with_capacity(256 << 10, tempfile::NamedTempFile::with_suffix_in(".partial", directory)?);
@@ -167,18 +172,7 @@ impl Run {
         let mut writer = FileWriter::try_new(Vec::new(), &schema).map_err(io::Error::other)?;
         out.write_all(&std::mem::take(writer.get_mut()))?;
         let (mut files, mut blocks, mut len) = (HashMap::<Slot, Positions>::new(), Vec::new(), 0);
-        let is_held = |entry: &io::Result<Entry>| {
-            let Ok((_, Location { slot, position })) = entry else { return true };
-            files.entry(*slot).or_insert_with(|| Positions::new(live.files.get(slot))).hold(*position)
-        };
-        let mut entries = entries.filter(is_held).peekable();
-        while entries.peek().is_some() {
-            let mut block = Vec::with_capacity(BLOCK_ENTRIES * ENTRY_BYTES);
-            for entry in entries.by_ref().take(BLOCK_ENTRIES) {
-                let (key, Location { slot, position }) = entry?;
-                let words = [key.0, key.1, u64::from(slot.0) << 32 | u64::from(position)];
-                block.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
-            }
+        let mut write_block = |block: Vec<u8>| {
             len += block.len() / ENTRY_BYTES;
             blocks.extend(word(&block, 0).to_le_bytes());
             let column = Arc::new(FixedSizeBinaryArray::new(ENTRY_BYTES as i32, block.into(), None));
@@ -186,10 +180,23 @@ impl Run {
                 .and_then(|batch| writer.write(&batch))
                 .map_err(io::Error::other)?;
             blocks.extend(xxh3_64(writer.get_ref()).to_le_bytes());
-            out.write_all(writer.get_ref())?;
-            writer.get_mut().clear();
+            out.write_all(writer.get_ref()).map(|()| writer.get_mut().clear())
+        };
+        let mut block = Vec::with_capacity(BLOCK_BYTES);
+        for chunk in chunks {
+            for (key, Location { slot, position }) in chunk? {
+                if files.entry(slot).or_insert_with(|| Positions::new(live.files.get(&slot))).hold(position) {
+                    let words = [key.0, key.1, u64::from(slot.0) << 32 | u64::from(position)];
+                    words.into_iter().for_each(|word| block.extend_from_slice(&word.to_le_bytes()));
+                }
+                if block.len() == BLOCK_BYTES {
+                    write_block(std::mem::replace(&mut block, Vec::with_capacity(BLOCK_BYTES)))?;
+                }
+            }
         }
-        drop(entries);
+        if !block.is_empty() {
+            write_block(block)?;
+        }
         let files = files.iter().filter_map(|(slot, own)| Some(DataFile::new(*slot, live.files.get(slot)?, own)));
         let description = Description {
             id: uuid::Uuid::new_v4().as_u128(),
@@ -237,10 +244,8 @@ impl Run {
             return Err(io::Error::other("its footer does not describe its blocks"));
         }
         let decoder = FileDecoder::new(schema(), MetadataVersion::V5);
-        Ok((
-            Self { path, len: description.len, entries_read: 0, file, decoder, blocks, firsts, checksums, slots },
-            held,
-        ))
+        let (len, entries_read, cached) = (description.len, 0, Vec::new());
+        Ok((Self { path, len, entries_read, cached, file, decoder, blocks, firsts, checksums, slots }, held))
     }
 
     pub fn names_a_file_of(&self, live: &LiveRows) -> bool {
@@ -282,31 +287,69 @@ impl Run {
         Some(Location { slot: *self.slots.get(&((both >> 32) as u32))?, position: both as u32 })
     }
 
+    pub fn cached_bytes(&self) -> usize {
+        self.cached.len() * CACHED_BLOCK_BYTES
+    }
+
+    /// Caches up to `bytes` more, once lookups, with those of `keys` more, cost as much as reading the whole run.
+    pub fn cache_if_busy(&mut self, keys: usize, bytes: usize) -> io::Result<()> {
+        if self.entries_read + keys * BLOCK_ENTRIES < self.len {
+            return Ok(());
+        }
+        let end = self.blocks.len().min(self.cached.len() + bytes / CACHED_BLOCK_BYTES);
+        for first in (self.cached.len()..end).step_by(BLOCKS_PER_READ) {
+            self.cached.extend(self.read(first..end.min(first + BLOCKS_PER_READ))?);
+        }
+        Ok(())
+    }
+
+    /// How many blocks begin below `key`, given that `known` do.
+    fn blocks_below(&self, key: Key, known: usize) -> usize {
+        const NEAR: usize = 8;
+        let (rest, is_below) = (&self.firsts[known..], |first: &u64| *first < key.0);
+        let near = rest.iter().take(NEAR).take_while(|first| is_below(first)).count();
+        known + if near < NEAR { near } else { rest.partition_point(is_below) }
+    }
+
+    /// The blocks from `first` on that `wanted` needs one after another.
+    fn neighbours(&self, first: usize, wanted: &[(Key, usize)]) -> Range<usize> {
+        let mut end = first + 1;
+        for (key, _) in wanted {
+            match self.blocks_below(*key, end) {
+                own if own > end + 1 || own > first + BLOCKS_PER_READ => break,
+                own => end = own,
+            }
+        }
+        first..end
+    }
+
+    /// Where the first entry at or after `key` is in a block. Hashes are spread evenly, so the search begins at a guess.
+    fn place_in(&self, block: usize, entries: &[[u8; ENTRY_BYTES]], key: Key) -> usize {
+        let (lower, upper) = (self.firsts[block], self.firsts.get(block + 1).copied().unwrap_or(u64::MAX));
+        let share = (key.0 - lower) as f64 / (upper - lower).max(1) as f64;
+        let guess = entries.len().min((share * entries.len() as f64) as usize);
+        let back = entries[..guess].iter().rev().take_while(|entry| key_of(entry) >= key).count();
+        guess - back + entries[guess - back..].iter().take_while(|entry| key_of(entry) < key).count()
+    }
+
     /// `wanted` is sorted by key. Neighbouring blocks are read together, so many keys cost one pass over the file.
     pub fn find(&mut self, wanted: &[(Key, usize)], mut found: impl FnMut(usize, Location)) -> io::Result<()> {
-        let blocks_of = |(key, _): &(Key, usize)| {
-            let below = self.firsts.partition_point(|first| *first < key.0);
-            below.saturating_sub(1)..below + self.firsts[below..].iter().take_while(|first| **first == key.0).count()
-        };
-        let (ranges, mut done): (Vec<Range<usize>>, _) = (wanted.iter().map(blocks_of).collect(), 0);
-        while let Some(mut range) = ranges.get(done).cloned() {
-            let mut end = done + 1;
-            while let Some(next) =
-                ranges.get(end).filter(|next| next.start <= range.end && next.end <= range.start + BLOCKS_PER_READ)
-            {
-                (range.end, end) = (next.end, end + 1);
-            }
-            let blocks = self.read(range.clone())?;
-            self.entries_read += blocks.len() * BLOCK_ENTRIES;
-            for ((key, asked), own) in wanted[done..end].iter().zip(&ranges[done..end]) {
-                for block in &blocks[own.start - range.start..own.end - range.start] {
-                    let entries = block.as_chunks().0;
-                    let rest = entries[entries.partition_point(|entry| key_of(entry) < *key)..].iter();
-                    let same = rest.take_while(|entry| key_of(entry) == *key);
-                    same.filter_map(|entry| self.location_of(entry)).for_each(|location| found(*asked, location));
+        let (mut below, mut range, mut read) = (0, 0..0, Vec::new());
+        for (at, (key, asked)) in wanted.iter().enumerate() {
+            below = self.blocks_below(*key, below);
+            let mut block = below.saturating_sub(1);
+            while self.firsts.get(block).is_some_and(|first| *first <= key.0) {
+                if block >= self.cached.len() && !range.contains(&block) {
+                    range = self.neighbours(block, &wanted[at + 1..]);
+                    read = self.read(range.clone())?;
+                    self.entries_read += read.len() * BLOCK_ENTRIES;
                 }
+                let entries = self.cached.get(block).unwrap_or_else(|| &read[block - range.start]).as_chunks().0;
+                let rest = entries[self.place_in(block, entries, *key)..].iter();
+                let same = rest.take_while(|entry| key_of(entry) == *key);
+                same.filter_map(|entry| self.location_of(entry)).for_each(|location| found(*asked, location));
+                block += 1;
             }
-            done = end;
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ const ALL_TABLES: &str = "index";
 const UNUSED_RUN_AGE: Duration = Duration::from_secs(10 * 60);
 /// Nothing tells a worker that a table was dropped.
 const UNUSED_TABLE_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
-const RUNS_PER_MERGE: usize = 4;
+pub const RUNS_PER_MERGE: usize = 4;
 
 pub struct RunDirectory {
     pub state_dir: PathBuf,
@@ -90,14 +90,14 @@ impl RunDirectory {
         runs
     }
 
-    /// `entries` come in the order of their keys.
-    pub fn write(&self, live: &LiveRows, entries: impl Iterator<Item = io::Result<Entry>>) -> io::Result<Run> {
+    /// The entries come in the order of their keys.
+    pub fn write(&self, live: &LiveRows, chunks: impl Iterator<Item = io::Result<Vec<Entry>>>) -> io::Result<Run> {
         let all = crate::state_dir::subdirectory(&self.state_dir, ALL_TABLES)?;
         let own = crate::state_dir::subdirectory(&all, &self.table.to_string())?;
         for unused in list(&all).into_iter().filter(|other| *other != own && is_older(other, UNUSED_TABLE_AGE)) {
             delete_directory(&unused);
         }
-        Run::write(&own, self.scope, live, entries)
+        Run::write(&own, self.scope, live, chunks)
     }
 
     /// Merges runs of like size, so that there are logarithmically many.
@@ -120,7 +120,7 @@ impl RunDirectory {
         for (run, reader) in readers.iter_mut().enumerate() {
             heads.extend(reader.next().transpose()?.map(|entry| Reverse((entry, run))));
         }
-        let entries = std::iter::from_fn(move || {
+        let mut entries = std::iter::from_fn(move || {
             let mut head = heads.peek_mut()?;
             let Reverse((entry, run)) = *head;
             match readers[run].next() {
@@ -130,7 +130,8 @@ impl RunDirectory {
             }
             Some(Ok(entry))
         });
-        let merged = self.write(live, entries)?;
+        let chunks = std::iter::repeat_with(move || entries.by_ref().take(4096).collect::<io::Result<Vec<_>>>());
+        let merged = self.write(live, chunks.take_while(|chunk| !chunk.as_ref().is_ok_and(Vec::is_empty)))?;
         runs.splice(first.., [merged]).for_each(|run| delete(&run.path));
         Ok(())
     }

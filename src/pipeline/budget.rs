@@ -22,7 +22,12 @@ const CONCURRENT_FLUSHES: usize = 8;
 /// A table that has just been loaded holds all its snapshots.
 const CONCURRENT_LOADS: usize = 16;
 
+/// The records that one thread decodes at a time, during a backlog.
+pub const DECODE_PART_BYTES: usize = 2 << 20;
+
 pub struct Budget {
+    /// How many threads may decode one table's records.
+    pub decode_threads: usize,
     shares: Shares,
     flush_bytes: usize,
     concurrency: usize,
@@ -43,7 +48,10 @@ pub struct Budget {
 impl Budget {
     pub fn new(config: &Config) -> Self {
         let shares = Shares::of(config.memory_limit);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
+            // What they decode together must be small beside a flush.
+            decode_threads: cores.min(config.commit_size.min(shares.flush) / 4 / DECODE_PART_BYTES),
             shares,
             flush_bytes: config.commit_size,
             concurrency: config.concurrency,

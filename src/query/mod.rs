@@ -15,3 +15,4 @@ pub use self::changes::ChangeFeed;
 pub use self::lookup::{Unloadable, find_own_table, find_table, load_all};
 pub use self::overview::{Overview, gather};
 pub use self::scan::{AsOf, TableScan};
+pub use self::time_travel::snapshot_by_id;

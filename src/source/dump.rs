@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -14,6 +15,7 @@ use roaring::RoaringTreemap;
 use tokio::sync::watch;
 
 use super::dump_line::{Place, describe, push_record};
+use super::dump_scan::{Found, Positioned, scan};
 use super::fetch::Command;
 use super::inbox::{Outbox, Reading};
 use super::usual_line::{Head, Unescaper};
@@ -22,9 +24,6 @@ use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, PackedRecords, Records, TopicPartition};
 use crate::config::{Config, Start, nearest};
 use crate::error::{Error, Result};
-
-/// Enough for the largest message, with its escapes.
-const MAX_LINE_BYTES: u64 = 160 << 20;
 
 /// One record's line in the file.
 #[derive(Clone, Copy)]
@@ -59,15 +58,6 @@ impl Line {
             offset: offset.cast_signed(),
             timestamp_ms: Some(timestamp.cast_signed()).filter(|ms| *ms >= 0),
         }
-    }
-}
-
-/// Reads on from a position of its own, so that several readers can share a file.
-struct Positioned<'a>(&'a File, u64);
-
-impl Read for Positioned<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|count| self.1 += *count as u64)
     }
 }
 
@@ -107,35 +97,39 @@ type Numbers = HashMap<i32, u32>;
 struct FirstPass {
     /// Each partition's number in `partitions`; none for a topic that is not wanted.
     numbers: HashMap<String, Option<(Start, Numbers)>>,
-    partitions: Vec<(TopicPartition, RoaringTreemap)>,
+    /// Each with the range of its offsets, and those that it has.
+    partitions: Vec<(TopicPartition, Range<Offset>, RoaringTreemap)>,
     timed_starts: Offsets,
 }
 
 impl FirstPass {
     /// The partition's number, unless the line is to be passed over.
-    fn note(&mut self, place: &Place<'_>, config: &Config) -> Result<Option<u32>, String> {
-        if !self.numbers.contains_key(&*place.topic) {
-            config.report_missing_route(&place.topic);
-            let start = config.settings_of(&config.table_for(&place.topic)).start.unwrap_or_default();
-            self.numbers
-                .insert(place.topic.to_string(), config.wants_from_dump(&place.topic).then(|| (start, HashMap::new())));
+    fn note(&mut self, found: &Found, config: &Config) -> Result<Option<u32>, String> {
+        let (topic, offset) = (&*found.at.topic, found.offset);
+        if !self.numbers.contains_key(topic) {
+            config.report_missing_route(topic);
+            let start = config.settings_of(&config.table_for(topic)).start.unwrap_or_default();
+            self.numbers.insert(topic.to_owned(), config.wants_from_dump(topic).then(|| (start, HashMap::new())));
         }
-        let Some(Some((start, numbers))) = self.numbers.get_mut(&*place.topic) else { return Ok(None) };
-        let number = *numbers.entry(place.partition).or_insert_with(|| {
-            self.partitions.push((TopicPartition::new(&place.topic, place.partition), RoaringTreemap::new()));
+        let Some(Some((start, numbers))) = self.numbers.get_mut(topic) else { return Ok(None) };
+        let number = *numbers.entry(found.at.partition).or_insert_with(|| {
+            self.partitions.push((found.at.clone(), offset..offset, RoaringTreemap::new()));
             self.partitions.len() as u32 - 1
         });
-        let (at, seen) = &mut self.partitions[number as usize];
-        if seen.try_push(place.offset.cast_unsigned()).is_err() {
+        let (at, held, seen) = &mut self.partitions[number as usize];
+        if offset < held.end {
             // Dumps that overlap can be joined; a record out of order would be lost.
-            return if seen.contains(place.offset.cast_unsigned()) {
+            return if seen.contains(offset.cast_unsigned()) {
                 Ok(None)
             } else {
-                Err(format!("offset {} of {at} comes after a higher one; sort the dump by offset", place.offset))
+                Err(format!("offset {offset} of {at} comes after a higher one; sort the dump by offset"))
             };
         }
-        if matches!(start, Start::TimeMs(ms) if place.ts >= Some(*ms)) && self.timed_starts.get(at).is_none() {
-            self.timed_starts.set(at, place.offset);
+        seen.insert(offset.cast_unsigned());
+        held.end = offset + 1;
+        if matches!(start, Start::TimeMs(ms) if found.timestamp_ms >= Some(*ms)) && self.timed_starts.get(at).is_none()
+        {
+            self.timed_starts.set(at, offset);
         }
         Ok(Some(number))
     }
@@ -146,57 +140,21 @@ impl FirstPass {
         config: &Config,
         mut lines: impl std::io::Write,
     ) -> std::io::Result<Option<String>> {
-        let (mut reader, mut buffer, mut start) = (BufReader::with_capacity(128 << 10, file), Vec::new(), 0);
-        for number in 1_u64.. {
-            buffer.clear();
-            let length = read_line(&mut reader, &mut buffer)?;
-            let line = buffer.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&buffer).trim_ascii_start();
-            start += length;
-            let problem = match Place::glance(line) {
-                _ if length == 0 => break,
-                _ if line.is_empty() => continue,
-                _ if length == MAX_LINE_BYTES => format!("it is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20),
-                Ok(place) => match self.note(&place, config) {
-                    Ok(None) => continue,
-                    Ok(Some(partition)) => {
-                        let line = Line {
-                            start: start - line.len() as u64,
-                            length: line.len() as u32,
-                            partition,
-                            offset: place.offset,
-                            timestamp_ms: place.ts,
-                        };
-                        lines.write_all(line.to_bytes().as_flattened())?;
-                        continue;
-                    }
-                    Err(problem) => problem,
-                },
-                Err(_) if line.starts_with(&[0xFF, 0xFE]) || line.starts_with(&[0xFE, 0xFF]) => {
-                    "the file is UTF-16; save it as UTF-8".into()
-                }
-                Err(error) if error.is_eof() && !line.ends_with(b"\n") => {
-                    "the last line is half-written (truncated); finish the dump and run again".into()
-                }
-                Err(error) => describe(&error),
-            };
-            return lines.flush().map(|()| Some(format!("line {number}: {problem}")));
-        }
-        lines.flush().map(|()| None)
-    }
-}
-
-/// Like `read_until`, whose search for the line's end is several times slower.
-fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> std::io::Result<u64> {
-    loop {
-        let ahead = reader.fill_buf()?;
-        let ahead = &ahead[..ahead.len().min(MAX_LINE_BYTES as usize - line.len())];
-        let end = memchr::memchr(b'\n', ahead).map(|at| at + 1);
-        let taken = end.unwrap_or(ahead.len());
-        line.extend_from_slice(&ahead[..taken]);
-        reader.consume(taken);
-        if end.is_some() || taken == 0 {
-            return Ok(line.len() as u64);
-        }
+        let flaw = scan(file, |found| match self.note(&found, config) {
+            Ok(Some(partition)) => {
+                let Found { offset, timestamp_ms, bytes, .. } = found;
+                let line = Line {
+                    start: bytes.start,
+                    length: (bytes.end - bytes.start) as u32,
+                    partition,
+                    offset,
+                    timestamp_ms,
+                };
+                lines.write_all(line.to_bytes().as_flattened()).map(|()| None)
+            }
+            passed_over => Ok(passed_over.err()),
+        })?;
+        lines.flush().map(|()| flaw)
     }
 }
 
@@ -222,9 +180,8 @@ impl DumpSource {
         let flaw =
             first_pass.read(&file, config, std::io::BufWriter::with_capacity(64 << 10, &lines)).map_err(unreadable)?;
         let mut view = View::default();
-        for (at, seen) in &first_pass.partitions {
-            let held = seen.min().unwrap_or(0).cast_signed()..seen.max().unwrap_or(0).cast_signed() + 1;
-            view.topics.entry(at.topic.clone()).or_default().partitions.insert(at.partition, held);
+        for (at, held, _) in &first_pass.partitions {
+            view.topics.entry(at.topic.clone()).or_default().partitions.insert(at.partition, held.clone());
             view.owned.insert(at.clone());
         }
         let flaw = flaw.map(|flaw| Error::stop(format!("{name} {flaw}. The lines before it were read")));
@@ -232,7 +189,7 @@ impl DumpSource {
             check_topics(config, &view, first_pass.numbers.keys())?;
         }
         let (commands, requests) = mpsc::channel();
-        let numbers: BTreeMap<_, _> = first_pass.partitions.into_iter().map(|(at, _)| at).zip(0..).collect();
+        let numbers: BTreeMap<_, _> = first_pass.partitions.into_iter().map(|(at, ..)| at).zip(0..).collect();
         let replayer = Replayer { name, requests, numbers: numbers.clone(), readings: BTreeMap::new(), rewind: false };
         let indexed = Arc::new(Indexed { file, lines: Lines(lines), numbers });
         let shared = indexed.clone();
@@ -362,15 +319,19 @@ impl Replayer {
                 continue;
             };
             reader.seek_relative((line.start - position).cast_signed())?;
-            buffer.resize(line.length as usize, 0);
-            reader.read_exact(&mut buffer)?;
-            position = line.start + u64::from(line.length);
-            let pushed = match Head::parse(&buffer).map(|head| unescaper.push(&head, &mut reading.records)) {
+            position = line.start;
+            if reader.buffer().len() < line.length as usize {
+                buffer.resize(line.length as usize, 0);
+                reader.read_exact(&mut buffer)?;
+                position += u64::from(line.length);
+            }
+            let text = if position == line.start { &reader.buffer()[..line.length as usize] } else { &buffer };
+            let pushed = match Head::parse(text).map(|head| unescaper.push(&head, &mut reading.records)) {
                 Some(Some(())) => Ok(()),
-                Some(None) => Place::parse(&buffer)
+                Some(None) => Place::parse(text)
                     .map_err(|error| describe(&error))
-                    .and_then(|_| push_record(&buffer, line.offset, line.timestamp_ms, &mut reading.records)),
-                None => push_record(&buffer, line.offset, line.timestamp_ms, &mut reading.records),
+                    .and_then(|_| push_record(text, line.offset, line.timestamp_ms, &mut reading.records)),
+                None => push_record(text, line.offset, line.timestamp_ms, &mut reading.records),
             };
             match pushed {
                 Ok(()) => reading.reach(line.offset + 1),
@@ -384,7 +345,7 @@ impl Replayer {
                     }
                 }
             }
-            unsent += buffer.len();
+            unsent += line.length as usize;
             if unsent >= 8 << 20 {
                 self.readings.values_mut().for_each(Reading::send);
                 unsent = 0;

@@ -106,6 +106,22 @@ impl Inbox {
         Self { receiver, outbox: Outbox { sender, own: Queued::new(limit), all: all.clone() } }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.outbox.own.bytes.load(Relaxed)
+    }
+
+    /// The deliveries that are waiting, up to about `bytes`.
+    pub fn take(&mut self, bytes: usize) -> Vec<Delivery> {
+        let (mut deliveries, mut taken) = (Vec::new(), 0);
+        while taken < bytes
+            && let Ok((delivery, _)) = self.receiver.try_recv()
+        {
+            taken += delivery.bytes();
+            deliveries.push(delivery);
+        }
+        deliveries
+    }
+
     pub async fn receive(&mut self) -> Delivery {
         // The inbox holds a sender itself, so the channel never closes.
         let Some((delivery, _)) = self.receiver.recv().await else { return std::future::pending().await };

@@ -7,6 +7,7 @@
 mod cluster;
 mod dump;
 mod dump_line;
+mod dump_scan;
 mod fetch;
 mod inbox;
 mod input;

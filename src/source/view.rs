@@ -42,4 +42,18 @@ impl View {
     pub fn ends(&self, topics: &BTreeSet<Arc<str>>) -> Offsets {
         self.partitions(topics).filter(|(_, held)| !held.is_empty()).map(|(at, held)| (at, held.end)).collect()
     }
+
+    /// The first offset that each partition of every topic holds.
+    pub fn all_starts(&self) -> Offsets {
+        self.partitions(&self.topics.keys().cloned().collect()).map(|(at, held)| (at, held.start)).collect()
+    }
+
+    pub fn all_ends(&self) -> Offsets {
+        self.partitions(&self.topics.keys().cloned().collect()).map(|(at, held)| (at, held.end)).collect()
+    }
+
+    /// Of the topics that have one.
+    pub fn topic_ids(&self) -> BTreeMap<Arc<str>, String> {
+        self.topics.iter().filter_map(|(name, topic)| Some((name.clone(), topic.id.clone()?))).collect()
+    }
 }

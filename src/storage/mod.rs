@@ -36,7 +36,7 @@ use crate::config::{Access, Properties};
 use crate::error::{Error, Result};
 
 /// How many small files are read or written at once. A request to an object store takes some 30 ms, whatever its size.
-pub const CONCURRENT_FILES: usize = 64;
+pub const CONCURRENT_FILES: usize = 128;
 
 /// Picks the store by a URI's scheme.
 pub struct AnyStore {

@@ -76,7 +76,7 @@ impl Table {
     }
 }
 
-fn parse_entries(manifest: &Bytes) -> Result<Vec<ManifestEntry>> {
+pub fn parse_entries(manifest: &Bytes) -> Result<Vec<ManifestEntry>> {
     // The simulation would spend half of its time parsing the same bytes again.
     #[cfg(test)]
     thread_local!(static PARSED: std::cell::RefCell<HashMap<Bytes, Vec<ManifestEntry>>> = Default::default());

@@ -71,14 +71,17 @@ impl Entry {
     /// The one data file that a delete file applies to, if it says so.
     pub fn target(&self) -> Option<String> {
         let id = iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
-        self.file.referenced_data_file().or_else(|| {
-            match (self.file.lower_bounds().get(&id)?.literal(), self.file.upper_bounds().get(&id)?.literal()) {
-                (PrimitiveLiteral::String(lower), PrimitiveLiteral::String(upper)) if lower == upper => {
-                    Some(lower.clone())
-                }
-                _ => None,
-            }
-        })
+        let only_path =
+            || self.text_bounds(id).filter(|(lower, upper)| lower == upper).map(|(path, _)| path.to_owned());
+        self.file.referenced_data_file().or_else(only_path)
+    }
+
+    /// The bounds of a column of text, which may be cut short.
+    pub fn text_bounds(&self, field_id: i32) -> Option<(&str, &str)> {
+        match (self.file.lower_bounds().get(&field_id)?.literal(), self.file.upper_bounds().get(&field_id)?.literal()) {
+            (PrimitiveLiteral::String(lower), PrimitiveLiteral::String(upper)) => Some((lower, upper)),
+            _ => None,
+        }
     }
 
     /// The bounds of a column of whole numbers or times.

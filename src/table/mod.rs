@@ -15,6 +15,7 @@ mod encoding;
 mod equality;
 pub mod evolve;
 mod field_mapping;
+mod file_list;
 pub mod hudi_names;
 mod live;
 mod manifest_writer;
@@ -42,6 +43,7 @@ use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
 #[cfg(feature = "floor")]
 pub use self::encoding::usual_properties;
+pub use self::file_list::FileList;
 pub use self::live::{LiveFile, LiveRows, Slot};
 use self::manifests::ManifestCache;
 pub use self::manifests::{Contents, Entry, PartitionKey};
@@ -68,6 +70,8 @@ pub struct Table {
     manifests: Arc<ManifestCache>,
     /// Older snapshots were dropped from `loaded` to save memory, so a commit needs a refresh first.
     is_history_released: bool,
+    /// The snapshot that stands in for the branch's head, in a table that is only read.
+    pinned: Option<i64>,
 }
 
 impl Table {
@@ -80,6 +84,7 @@ impl Table {
             catalog: catalog.clone(),
             manifests: Arc::default(),
             is_history_released: false,
+            pinned: None,
         })
     }
 
@@ -137,6 +142,11 @@ impl Table {
         })
     }
 
+    /// For reading an earlier snapshot as if it were the head.
+    pub fn pinned_to(self, snapshot_id: i64) -> Self {
+        Self { pinned: Some(snapshot_id), ..self }
+    }
+
     /// Frazil would add plaintext files to an encrypted table.
     pub fn check_unencrypted(&self) -> Result<()> {
         profile::check_unencrypted(self.metadata().properties())
@@ -191,6 +201,9 @@ impl Table {
 
     /// A branch that does not exist yet starts from the main one.
     pub fn head(&self) -> Option<&SnapshotRef> {
+        if let Some(id) = self.pinned {
+            return self.metadata().snapshot_by_id(id);
+        }
         self.metadata().snapshot_for_ref(self.branch()).or(self.metadata().current_snapshot())
     }
 

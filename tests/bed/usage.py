@@ -19,6 +19,12 @@ def peak_bytes(process: Process) -> int:
     return int(found[1]) * 1024
 
 
+def cpu_seconds(process: Process) -> float:
+    """User and system time so far, of all threads."""
+    fields = Path(f"/proc/{process.popen.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def peak_bytes_at_exit(process: Process) -> int:
     """Waits for the process to end well, and returns its peak."""
     peak = 0

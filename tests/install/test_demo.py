@@ -42,7 +42,7 @@ def test_the_binary_brings_its_allocators_settings(frazil):
     frazil.env = {"MALLOC_CONF": "stats_print:true"}
     settings = frazil.call("status").stderr
     assert "opt.narenas: 1\n" in settings
-    assert "opt.dirty_decay_ms: 500 " in settings
+    assert "opt.dirty_decay_ms: 5000 " in settings
 
 
 def from_checkout(_scratch, _target):

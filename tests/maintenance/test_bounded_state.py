@@ -7,7 +7,7 @@ import time
 import pytest
 
 from bed.frazil import FORMATS
-from bed.jobs.sink import ITEMS, rebuild
+from bed.jobs.sink import ITEMS, assert_mentions, rebuild
 from bed.stream.debezium import Position, Table
 from bed.stream.dump import Record
 from bed.tables.stored import Stored
@@ -186,6 +186,16 @@ def test_last_positions_outlast_a_rollback_past_the_changelogs_start(sink, sourc
     items.roll_back(target)
     assert "starts anew" in sink.feed(late)
     assert sink.column("v", ITEMS) == {1: "newer", 2: "undone"}
+
+
+def test_a_truncate_that_is_later_than_the_changelog_stops_the_table_until_a_rebuild(sink, source, items):
+    old, truncate = source.insert(id=1, v="old", partition=1), source.truncate()
+    sink.feed(old, source.insert(id=2, v="newer", partition=1))
+    items.maintain(TRIM)
+    assert_mentions(sink.feed(truncate, status=1), "a truncate arrived after newer changes", "frazil rebuild")
+    rebuild(sink)
+    sink.feed(source.insert(id=3, v="next"))
+    assert sink.column("v", ITEMS) == {2: "newer", 3: "next"}
 
 
 def test_schemas_count_against_the_bound(sink, items):

@@ -8,7 +8,9 @@ import stat
 import pytest
 
 from bed.readers import read_duckdb
-from bed.tables.stored import COMPACT, DATA
+from bed.stream.debezium import Table
+from bed.stream.schemas import INT, STRING
+from bed.tables.stored import COMPACT, DATA, local
 
 FILES, FILE_ROWS = 5, 14_000
 
@@ -38,7 +40,9 @@ class Large:
 
     @contextlib.contextmanager
     def unreadable(self):
-        hidden = self.items.paths(DATA)
+        """The few keys of small commits are not saved."""
+        hidden = [local(file["file_path"]) for file in self.items.files(DATA) if file["record_count"] >= FILE_ROWS]
+        assert hidden
         for path in hidden:
             path.rename(path.with_suffix(".hidden"))
         yield
@@ -55,7 +59,7 @@ def large(sink, source, items):
     return Large(sink, source, items)
 
 
-def test_a_restart_reads_no_data_file(large):
+def test_a_restart_reads_no_large_file(large):
     with large.unreadable():
         large.update(1)
     large.update(0)
@@ -120,3 +124,25 @@ def test_a_table_goes_on_where_its_index_cannot_be_saved(large):
     directory.write_text("not a directory")
     large.update(1)
     large.assert_exact()
+
+
+@pytest.mark.parametrize("kind", [INT, STRING], ids=["numbers", "text"])
+def test_without_an_index_only_the_files_whose_bounds_fit_are_read(sink, items, kind):
+    def key(number):
+        # Longer than a manifest's bounds, which are cut short.
+        return number if kind == INT else f"{number:016}é{number}"
+
+    sink.configure(maintenance={"compact": False})
+    source, paths = Table({"id": kind, "v": STRING}), []
+    for first in (10, 20, 30):
+        sink.feed([source.insert(id=key(first + n), v="old") for n in range(3)])
+        paths += set(items.paths(DATA)) - set(paths)
+    for path in paths[0], paths[2]:
+        path.rename(path.with_suffix(".hidden"))
+    sink.feed(source.update(id=key(20), v="new"), source.delete(id=key(22)), source.insert(id=key(25), v="new"))
+    for path in paths[0], paths[2]:
+        path.with_suffix(".hidden").rename(path)
+    sink.configure(commit={"size": "1KiB"})
+    sink.feed([source.update(id=key(number), v="new") for number in (21, 12, 30)])
+    expected = dict.fromkeys((10, 11, 31, 32), "old") | dict.fromkeys((12, 20, 21, 25, 30), "new")
+    assert sink.column("v") == {key(number): v for number, v in expected.items()}

@@ -35,7 +35,7 @@ def test_shifted_keys_may_be_replayed_in_the_same_cut(sink, source):
     assert sink.column("v") == {2: "a", 3: "b", 4: "c"}
 
 
-def test_a_shared_key_shows_also_across_a_commit_inside_the_snapshot(sink, source):
+def test_a_shared_key_shows_also_across_a_commit_inside_the_snapshot(sink, source, each_format):
     first, *rest = source.read_all({"id": 1, "v": "a"}, {"id": 1, "v": "b"}, {"id": 2, "v": "c"})
     sink.feed(first)
     sink.wait("duplicate_key", rest)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from bed.jobs.sink import assert_mentions
+from bed.jobs.sink import assert_mentions, rebuild
 from bed.stream.debezium import START_MS, Position, Table, in_run, tombstone
 from bed.stream.schemas import INT, STRING
 
@@ -228,11 +228,22 @@ def test_a_new_snapshot_may_replace_a_keyless_table(sink):
     assert values(sink) == ["a", "a", "d", "e"]
 
 
-def test_a_keyless_update_needs_the_old_row(sink):
-    table = Table({"v": STRING}, key=())
-    log = sink.feed(table.insert(v="a"), table.update(v="b"), status=1)
-    assert_mentions(log, "shop.public.items", "REPLICA IDENTITY FULL")
+@pytest.mark.parametrize("remedy", ["key", "snapshot"])
+def test_a_keyless_update_needs_the_old_row(sink, remedy):
+    table = Table({"id": INT, "v": STRING}, key=())
+    log = sink.feed(table.read_all({"id": 1, "v": "a"}), table.update(id=1, v="b"), status=1)
+    assert_mentions(log, "shop.public.items", "REPLICA IDENTITY FULL", "dead letters", "resnapshot", "rebuild")
     assert values(sink) == ["a"]
+    if remedy == "key":
+        sink.set(key=["id"])
+        rebuild(sink)
+    else:
+        sink.configure(errors={"tolerance": "all"})
+        sink.set(resnapshot="replace")
+        sink.feed(table.read_all({"id": 1, "v": "b"}))
+    assert values(sink) == ["b"]
+    sink.feed(table.update({"id": 1, "v": "b"}, id=1, v="c"))
+    assert values(sink) == ["c"]
 
 
 @pytest.mark.parametrize("runs", [("one", "two"), (None, None)], ids=["run ids", "no run ids"])

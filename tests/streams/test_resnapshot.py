@@ -41,6 +41,17 @@ def test_the_command_answers_once_and_the_answer_outlasts_a_rebuild(sink, table,
     sink.wait("missing_rows", table.read_all(*rows("5")))
 
 
+def test_a_snapshot_whose_start_the_changelog_has_lost_needs_another(sink, table, items):
+    sink.set(resnapshot="replace")
+    sink.feed(table.read_all(*rows("123")))
+    first, *rest = table.read_all(*rows("234"))
+    sink.feed(first)
+    items.changelog().drop()
+    assert_mentions(sink.wait("missing_changes", rest), "the changelog no longer has the snapshot", "new snapshot")
+    sink.feed(table.read_all(*rows("234")))
+    assert ids(sink) == "234"
+
+
 @pytest.mark.parametrize(("answer", "left"), [("replace", "35"), ("merge", "1235")])
 def test_the_setting_is_a_standing_answer(sink, table, answer, left):
     wait(sink, table)

@@ -44,6 +44,24 @@ def test_a_late_truncate_spares_its_own_newer_rows_and_those_of_others(sink, key
     assert sink.column("v").keys() == {2, 3}
 
 
+def test_a_late_truncate_spares_a_key_that_has_since_gone_to_another_table(sink, each_format):
+    shards = Shards(("id",), "east", "west")
+    old = [shards["east"].insert(id=1, partition=1), shards["west"].insert(id=2, partition=1)]
+    truncate = shards["east"].truncate()
+    moved = [shards["east"].insert(id=3, partition=1), shards["east"].delete(id=3, partition=1)]
+    sink.feed(old, moved, shards["west"].insert(id=3, v="moved", partition=1))
+    sink.feed(truncate)
+    assert sink.column("v") == {2: None, 3: "moved"}
+
+
+def test_a_truncated_row_outranks_no_later_one(sink, feed):
+    sink.set(order_by="v")
+    shards = Shards(("id",), "east", "west")
+    old = [shards["east"].insert(id=1, v="5"), shards["west"].insert(id=2, v="5")]
+    feed(old, [shards["east"].truncate(), shards["east"].insert(id=1, v="1"), shards["west"].update(id=2, v="1")])
+    assert sink.column("v") == {1: "1", 2: "5"}
+
+
 def test_a_snapshot_is_compared_with_its_own_tables_rows(sink, key):
     shards = Shards(key, "east", "west")
     sink.set(resnapshot="replace")

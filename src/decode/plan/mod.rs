@@ -186,6 +186,16 @@ impl Plan {
         self.column(&name, Some(&Shape::plain(ColumnType::Int)), options)
     }
 
+    /// False while a later value may still show how a column's values are written.
+    pub fn is_settled(&self) -> bool {
+        self.builders.iter().all(Builder::is_settled)
+    }
+
+    /// For another thread, which would otherwise count its events' references to the same source schemas.
+    pub fn with_own_schemas(self) -> Self {
+        Self { schemas: Default::default(), ..self }
+    }
+
     pub fn width(&self) -> usize {
         self.builders.iter().map(|builder| builder.width).sum()
     }

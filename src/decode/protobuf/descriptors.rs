@@ -30,7 +30,7 @@ const BUILT_IN: [(&str, &str); 4] = [
 /// What the descriptors do not keep of the fields, by their names there.
 ///
 /// The compiler refuses `id` beside `_id`, as protoc does and a registry does not, so each field gets a new name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Fields(HashMap<String, (String, HashMap<String, String>)>);
 
 impl Fields {

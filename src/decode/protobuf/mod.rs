@@ -22,6 +22,7 @@ use crate::change::SchemaText;
 /// Lower than for other formats, since a decoded list takes some fifty bytes for each of its items.
 const MAX_PROTOBUF_BYTES: usize = 16 << 20;
 
+#[derive(Clone)]
 pub struct ProtoFile {
     file: FileDescriptor,
     /// Nested ones too, in the order of their full names.

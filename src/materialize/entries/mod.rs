@@ -1,21 +1,20 @@
-//! A key index's entries: in hash tables up to the process's memory budget, and in sorted runs on disk.
+//! A key index's entries: the newest in hash tables, and the others in sorted runs on disk.
 //!
-//! Entries in memory are saved to runs now and then, for the next start. Beyond the budget they leave memory, and lookups
-//! read the runs.
+//! The hash tables are written out as a run when they have enough entries, or outgrow the budget. Runs that lookups read
+//! often are cached, as far as the budget allows.
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use uuid::Uuid;
 
+use super::buckets::{BUCKETS, Buckets, bucket_of, sort_by_hash};
+use super::index_budget::{Charge, IndexBudget};
 use super::location::Location;
-use super::run::{Held, Run};
-use super::run_directory::{RunDirectory, prune};
+use super::run::{ENTRY_BYTES, Held, Run};
+use super::run_directory::{RUNS_PER_MERGE, RunDirectory, prune};
 use crate::change::Key;
 use crate::error::{Error, Result};
 use crate::table::{LiveRows, Slot};
@@ -24,173 +23,109 @@ use crate::table::{LiveRows, Slot};
 const BYTES_PER_KEY: usize = 29;
 /// A list of locations in a hash table.
 const BYTES_PER_COPY: usize = 96;
-/// Shards grow one at a time, so rehashing needs little extra memory, and each is sorted alone for a run.
-const SHARD_BITS: u32 = 8;
 /// Fewer keys, in fewer files, are quickly read from the table again.
 pub const MIN_SAVED_KEYS: usize = 1 << 16;
 const MIN_SAVED_FILES: usize = 256;
-const MAX_UNMERGED_RUNS: usize = 32;
-/// Loading a run into memory costs about as much as this many passes of lookups over it.
-const PASSES_PER_LOAD: usize = 6;
-
-/// The memory that all of a process's indexes share, and where they go beyond it.
-pub struct IndexBudget {
-    bytes: usize,
-    state_dir: PathBuf,
-    used: AtomicUsize,
-    indexes: AtomicUsize,
-}
-
-impl IndexBudget {
-    pub fn new(bytes: usize, state_dir: PathBuf) -> Self {
-        Self { bytes, state_dir, used: AtomicUsize::new(0), indexes: AtomicUsize::new(0) }
-    }
-
-    /// An eighth is split evenly, so that no index is left with nothing. The rest goes to whichever asks first.
-    fn allows(&self, held: usize, more: usize) -> bool {
-        let indexes = self.indexes.load(Relaxed).max(1);
-        held + more <= self.bytes / 8 / indexes || self.used.load(Relaxed) + more <= self.bytes - self.bytes / 8
-    }
-}
+const MAX_UNMERGED_RUNS: usize = 64;
 
 pub struct Entries {
-    shards: Vec<HashMap<Key, Location>>,
-    /// Further rows with a key that a shard has: equal rows without a key, or duplicates that others wrote.
+    /// One for each bucket. They grow one at a time, so rehashing needs little extra memory.
+    tables: Vec<HashMap<Key, Location>>,
+    /// Further rows with a key that a hash table has: equal rows without a key, or duplicates that others wrote.
     copies: HashMap<Key, Vec<Location>>,
-    /// The runs that lookups read.
-    probed: Vec<Run>,
-    /// The runs whose entries are in memory too. They have every live entry of the files up to `saved_through`.
-    loaded: Vec<Run>,
-    saved_through: Slot,
-    /// How many entries have come since the last run was written.
-    unsaved: usize,
-    /// Between `expect` and `merge_after` nothing is looked up, so merging can wait.
-    is_filling: bool,
+    table_bytes: usize,
+    /// How many data files have been indexed since the hash tables were last written out.
+    pub unsaved_files: usize,
+    runs: Vec<Run>,
+    /// The room of the buckets that the caller is filling.
+    bucket_bytes: usize,
     pub directory: RunDirectory,
-    pub budget: Arc<IndexBudget>,
-    charged: usize,
-}
-
-fn shard_of(key: &Key) -> usize {
-    (key.0 >> (64 - SHARD_BITS)) as usize
-}
-
-/// How many keys each shard needs room for, and the memory that all of them then take.
-fn room_for(keys: usize) -> (usize, usize) {
-    // A hash table has a power of two of slots, and an eighth of them stay empty.
-    let each = (keys + keys / 32) >> SHARD_BITS;
-    (each, ((each + each / 7).next_power_of_two() << SHARD_BITS) / 8 * 7 * BYTES_PER_KEY)
+    pub charge: Charge,
 }
 
 impl Entries {
     /// `scope` stands for the table and the columns that are hashed.
     pub fn new(budget: &Arc<IndexBudget>, table: Uuid, scope: Key) -> Self {
-        budget.indexes.fetch_add(1, Relaxed);
         Self {
-            shards: vec![HashMap::default(); 1 << SHARD_BITS],
+            tables: vec![HashMap::default(); BUCKETS],
             copies: HashMap::new(),
-            probed: Vec::new(),
-            loaded: Vec::new(),
-            saved_through: Slot(0),
-            unsaved: 0,
-            is_filling: false,
+            table_bytes: 0,
+            unsaved_files: 0,
+            runs: Vec::new(),
+            bucket_bytes: 0,
             directory: RunDirectory::new(budget.state_dir.clone(), table, scope),
-            budget: budget.clone(),
-            charged: 0,
+            charge: Charge::new(budget),
         }
     }
 
-    /// Leaves the runs to lookups, and frees the memory. Entries that are in no run are lost.
-    pub fn release(&mut self) {
-        self.shards.fill_with(HashMap::new);
+    fn recharge(&mut self) {
+        self.charge.set(self.table_bytes + self.bucket_bytes + self.runs.iter().map(Run::cached_bytes).sum::<usize>());
+    }
+
+    /// Drops the entries that are in no run.
+    pub fn clear_tables(&mut self) {
+        self.tables.fill_with(HashMap::new);
         self.copies = HashMap::new();
-        self.probed.append(&mut self.loaded);
-        (self.saved_through, self.unsaved) = (Slot(0), 0);
-        self.budget.used.fetch_sub(std::mem::take(&mut self.charged), Relaxed);
+        (self.table_bytes, self.unsaved_files) = (0, 0);
+        self.recharge();
     }
 
-    fn charge(&mut self, bytes: usize) {
-        self.charged += bytes;
-        self.budget.used.fetch_add(bytes, Relaxed);
+    /// Of `keys` that are about to be read, how many to gather for one call of `add_run`. Their memory counts against
+    /// the budget until the next call.
+    pub fn reserve(&mut self, keys: usize) -> usize {
+        self.bucket_bytes = 0;
+        self.recharge();
+        let budget = &self.charge.budget;
+        let room = (budget.spare() / (ENTRY_BYTES + 1)).max(budget.bytes / 256).max(1024);
+        // Runs of one size, so that the last is no stub.
+        let each = keys.div_ceil(keys.div_ceil(room).max(1));
+        self.bucket_bytes = each * ENTRY_BYTES;
+        self.recharge();
+        each
     }
 
-    fn grow(&mut self, shard: usize, keys: usize) {
-        let before = self.shards[shard].allocation_size();
-        self.shards[shard].reserve(keys);
-        self.charge(self.shards[shard].allocation_size() - before);
+    /// After an error the run is not there, and the other entries are.
+    pub fn add_run(&mut self, entries: &Buckets, live: &LiveRows) -> Result<()> {
+        if self.runs.len() >= MAX_UNMERGED_RUNS {
+            self.merge_after(0, live)?;
+        }
+        let run = self.directory.write(live, entries.sorted().map(Ok));
+        self.runs.push(run.map_err(|error| self.failure("be saved to", &error))?);
+        Ok(())
     }
 
-    fn len(&self) -> usize {
-        self.shards.iter().map(HashMap::len).sum()
-    }
-
-    /// Reserves space for this many more keys, if the budget allows, to avoid rehashing.
-    pub fn expect(&mut self, keys: usize) {
-        self.is_filling = true;
-        let (each, bytes) = room_for(keys);
-        if self.charged == 0 && self.budget.allows(0, bytes) {
-            for shard in 0..self.shards.len() {
-                self.grow(shard, each);
+    /// Puts them in the hash tables.
+    pub fn insert_all(&mut self, entries: impl Iterator<Item = (Key, Location)>, live: &LiveRows) -> Result<()> {
+        for (key, location) in entries {
+            let bucket = bucket_of(&key);
+            if self.tables[bucket].len() == self.tables[bucket].capacity() {
+                self.spill_for(self.tables[bucket].capacity().max(4) * BYTES_PER_KEY, live)?;
+                self.grow(bucket);
             }
-        }
-    }
-
-    /// How many rows to gather for one call of `insert_all`.
-    pub fn batch_rows(&self) -> usize {
-        (self.budget.bytes / 256).clamp(1024, 1 << 21)
-    }
-
-    /// A shard at a time, since jumping all over a large index misses every cache.
-    pub fn insert_all(&mut self, rows: &[(Key, Location)], live: &LiveRows) -> Result<()> {
-        let mut next = [0; 1 << SHARD_BITS];
-        for (key, location) in rows.iter() {
-            next[shard_of(key)] += 1;
-            self.saved_through = self.saved_through.min(Slot(location.slot.0.saturating_sub(1)));
-        }
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        let mut by_shard = rows.to_vec();
-        for row in rows {
-            let place = &mut next[shard_of(&row.0)];
-            by_shard[*place] = *row;
-            *place += 1;
-        }
-        for (key, location) in by_shard {
-            let shard = &self.shards[shard_of(&key)];
-            if shard.len() == shard.capacity() {
-                self.spill_for(shard.capacity().max(4) * BYTES_PER_KEY, live)?;
-            }
-            self.unsaved += 1;
-            if self.insert(key, location, live) {
-                self.spill_for(0, live)?;
+            match self.tables[bucket].entry(key) {
+                Entry::Occupied(taken) if *taken.get() != location && taken.get().is_live_in(live) => {
+                    self.copies.entry(key).or_default().push(location);
+                    self.table_bytes += BYTES_PER_COPY;
+                    self.recharge();
+                    self.spill_for(0, live)?;
+                }
+                entry => _ = entry.insert(location),
             }
         }
         Ok(())
     }
 
-    /// Returns whether the key has another live row.
-    #[inline]
-    fn insert(&mut self, key: Key, location: Location, live: &LiveRows) -> bool {
-        let shard = shard_of(&key);
-        if self.shards[shard].len() == self.shards[shard].capacity() {
-            self.grow(shard, 1);
-        }
-        match self.shards[shard].entry(key) {
-            Entry::Occupied(taken) if *taken.get() != location && taken.get().is_live_in(live) => {
-                self.copies.entry(key).or_default().push(location);
-                self.charge(BYTES_PER_COPY);
-                true
-            }
-            entry => {
-                entry.insert(location);
-                false
-            }
-        }
+    fn grow(&mut self, bucket: usize) {
+        let before = self.tables[bucket].allocation_size();
+        self.tables[bucket].reserve(1);
+        self.table_bytes += self.tables[bucket].allocation_size() - before;
+        self.recharge();
     }
 
     pub fn remove_if_deleted(&mut self, key: &Key, live: &LiveRows) {
-        let shard = &mut self.shards[shard_of(key)];
-        if shard.get(key).is_some_and(|location| !location.is_live_in(live)) {
-            shard.remove(key);
+        let table = &mut self.tables[bucket_of(key)];
+        if table.get(key).is_some_and(|location| !location.is_live_in(live)) {
+            table.remove(key);
         }
     }
 
@@ -205,143 +140,106 @@ impl Entries {
 
     #[cold]
     fn spill_for(&mut self, bytes: usize, live: &LiveRows) -> Result<()> {
-        if self.charged == 0 || self.budget.allows(self.charged, bytes) {
+        if self.table_bytes == 0 || self.charge.budget.allows(self.table_bytes, bytes) {
             return Ok(());
         }
         self.spill(live)
     }
 
     pub fn spill(&mut self, live: &LiveRows) -> Result<()> {
-        self.write_unsaved(live).map_err(|error| self.failure("spill to", &error))?;
-        self.release();
-        if self.is_filling && self.probed.len() < MAX_UNMERGED_RUNS {
-            return Ok(());
-        }
-        self.directory.merge_alike(&mut self.probed, live).map_err(|error| self.failure("spill to", &error))
+        self.write_tables(live).map_err(|error| self.failure("spill to", &error))
     }
 
-    fn write_unsaved(&mut self, live: &LiveRows) -> io::Result<()> {
-        let mut copies = vec![Vec::new(); self.shards.len()];
+    fn len_of_tables(&self) -> usize {
+        self.tables.iter().map(HashMap::len).sum::<usize>() + self.copies.values().map(Vec::len).sum::<usize>()
+    }
+
+    fn write_tables(&mut self, live: &LiveRows) -> io::Result<()> {
+        let mut copies = vec![Vec::new(); BUCKETS];
         for (key, locations) in &self.copies {
-            copies[shard_of(key)].extend(locations.iter().map(|location| (*key, *location)));
+            copies[bucket_of(key)].extend(locations.iter().map(|location| (*key, *location)));
         }
-        let sorted = self.shards.iter().zip(copies).flat_map(|(shard, copies)| {
-            let all = shard.iter().map(|(key, location)| (*key, *location)).chain(copies);
-            let mut entries: Vec<_> = all.filter(|(_, location)| location.slot > self.saved_through).collect();
-            entries.sort_unstable_by_key(|(key, _)| *key);
-            entries
+        let sorted = self.tables.iter().zip(copies).map(|(table, mut entries)| {
+            entries.extend(table.iter().map(|(key, location)| (*key, *location)));
+            sort_by_hash(&entries, BUCKETS.ilog2())
         });
-        if self.unsaved > 0 {
-            self.loaded.push(self.directory.write(live, sorted.map(Ok))?);
+        if self.len_of_tables() > 0 {
+            self.runs.push(self.directory.write(live, sorted.map(Ok))?);
         }
-        (self.saved_through, self.unsaved) = (live.files.keys().next_back().copied().unwrap_or(Slot(0)), 0);
-        Ok(())
+        self.clear_tables();
+        self.directory.merge_alike(&mut self.runs, live).inspect(|()| self.recharge())
     }
 
     /// Saves the entries that are only in memory, if there are enough. After an error all entries are still there.
     pub fn save(&mut self, live: &LiveRows) -> Result<()> {
-        let unsaved_files = live.files.range(Slot(self.saved_through.0 + 1)..).count();
-        // Each save looks at every entry.
-        if self.unsaved < MIN_SAVED_KEYS.max(self.len() / 16) && unsaved_files < MIN_SAVED_FILES {
-            return Ok(());
+        if self.len_of_tables() < MIN_SAVED_KEYS && self.unsaved_files < MIN_SAVED_FILES {
+            return self.merge_after(0, live);
         }
-        self.write_unsaved(live)
-            .and_then(|()| self.directory.merge_alike(&mut self.loaded, live))
-            .map_err(|error| self.failure("be saved to", &error))
+        self.write_tables(live).map_err(|error| self.failure("be saved to", &error))
     }
 
-    /// Merges the runs that lookups read: all of them if `new_keys` are most of their entries. After an error all
-    /// entries are still there.
+    /// Merges runs: all of them if they are many, and `new_keys` are most of their entries. After an error all entries
+    /// are still there.
     pub fn merge_after(&mut self, new_keys: usize, live: &LiveRows) -> Result<()> {
-        self.is_filling = false;
-        let merged = if 2 * new_keys < self.probed.iter().map(|run| run.len).sum() {
-            self.directory.merge_alike(&mut self.probed, live)
+        let merged = if self.runs.len() < RUNS_PER_MERGE || 2 * new_keys < self.runs.iter().map(|run| run.len).sum() {
+            self.directory.merge_alike(&mut self.runs, live)
         } else {
-            self.directory.merge_from(0, &mut self.probed, live)
+            self.directory.merge_from(0, &mut self.runs, live)
         };
+        self.recharge();
         merged.map_err(|error| self.failure("be saved to", &error))
     }
 
     pub fn prune(&mut self, live: &LiveRows) {
-        prune(&mut self.probed, live);
-        prune(&mut self.loaded, live);
+        prune(&mut self.runs, live);
+        self.recharge();
     }
 
     /// Takes in the runs that an earlier process or a compaction has left for the files that `is_wanted` picks.
     pub fn adopt(&mut self, live: &LiveRows, is_wanted: impl Fn(Slot) -> bool) -> Held {
-        let is_open = |path: &std::path::Path| self.probed.iter().chain(&self.loaded).any(|run| run.path == path);
+        let is_open = |path: &std::path::Path| self.runs.iter().any(|run| run.path == path);
         let mut all = Held::new();
         for (run, mut held) in self.directory.open_others(is_open, live) {
             held.retain(|(slot, _)| is_wanted(*slot));
-            self.probed.extend((!held.is_empty()).then_some(run));
+            self.runs.extend((!held.is_empty()).then_some(run));
             all.append(&mut held);
         }
         all
     }
 
-    /// Moves a run into memory, if there is room, once its lookups have cost as much as that does.
-    fn load_busy_run(&mut self, live: &LiveRows) -> io::Result<()> {
-        let is_busy = |run: &Run| run.entries_read > PASSES_PER_LOAD * run.len.max(self.len());
-        let Some(at) = self.probed.iter().position(is_busy) else { return Ok(()) };
-        self.probed[at].entries_read = 0;
-        let live_in_memory = self.shards.iter().flat_map(HashMap::values).filter(|own| own.is_live_in(live)).count();
-        let rows: u64 = live.files.values().map(|file| file.live_rows()).sum();
-        let (each, bytes) = room_for((live_in_memory + self.probed[at].len).min(rows as usize));
-        if bytes > self.charged && !self.budget.allows(self.charged, bytes - self.charged) {
-            return Ok(());
+    fn find_in_runs(&mut self, keys: &[Key], found: &mut Vec<(usize, Location)>) -> io::Result<()> {
+        let sorted = sort_by_hash(&keys.iter().copied().zip(0..).collect::<Vec<(Key, usize)>>(), 0);
+        // The smallest go first, since a byte of cache spares more reads there.
+        self.runs.sort_by_key(|run| run.len);
+        for at in 0..self.runs.len() {
+            self.runs[at].cache_if_busy(keys.len(), self.charge.budget.spare())?;
+            self.recharge();
+            self.runs[at].find(&sorted, |asked, location| found.push((asked, location)))?;
         }
-        for shard in 0..self.shards.len() {
-            self.shards[shard].retain(|_, location| location.is_live_in(live));
-            self.grow(shard, each.saturating_sub(self.shards[shard].len()));
-        }
-        // The entries that are about to come must not be saved again. Without room on the disk, the run stays there.
-        if self.write_unsaved(live).is_err() {
-            return Ok(());
-        }
-        let run = self.probed.swap_remove(at);
-        for entry in run.entries() {
-            let (key, location) = entry?;
-            if location.is_live_in(live) {
-                self.insert(key, location, live);
-            }
-        }
-        self.loaded.push(run);
         Ok(())
     }
 
     /// Every live row of each key, with the key's place in `keys`, in the order of those places. After an error the
     /// entries must be dropped.
     pub fn find(&mut self, keys: &[Key], live: &LiveRows) -> Result<Vec<(usize, Location)>> {
-        self.load_busy_run(live).map_err(|error| self.failure("be read from", &error))?;
         let mut found = Vec::with_capacity(keys.len());
-        for (asked, key) in keys.iter().enumerate() {
-            found.extend(self.shards[shard_of(key)].get(key).map(|location| (asked, *location)));
+        for (asked, key) in keys.iter().enumerate().filter(|_| self.table_bytes > 0) {
+            found.extend(self.tables[bucket_of(key)].get(key).map(|location| (asked, *location)));
             if let Some(copies) = (!self.copies.is_empty()).then(|| self.copies.get_mut(key)).flatten() {
                 copies.retain(|location| location.is_live_in(live));
                 found.extend(copies.iter().map(|location| (asked, *location)));
             }
         }
-        if !self.probed.is_empty() {
-            let mut sorted: Vec<(Key, usize)> = keys.iter().copied().zip(0..).collect();
-            sorted.sort_unstable();
-            let mut runs = self.probed.iter_mut();
-            runs.try_for_each(|run| run.find(&sorted, |asked, location| found.push((asked, location))))
-                .map_err(|error| self.failure("be read from", &error))?;
+        if !self.runs.is_empty() {
+            self.find_in_runs(keys, &mut found).map_err(|error| self.failure("be read from", &error))?;
         }
+        found.retain(|(_, location)| location.is_live_in(live));
         // Two processes may have saved the same row.
-        if !self.probed.is_empty() || !self.copies.is_empty() {
+        if !self.runs.is_empty() || !self.copies.is_empty() {
             found.sort_unstable();
             found.dedup();
         }
-        found.retain(|(_, location)| location.is_live_in(live));
         Ok(found)
-    }
-}
-
-impl Drop for Entries {
-    fn drop(&mut self) {
-        self.release();
-        self.budget.indexes.fetch_sub(1, Relaxed);
     }
 }
 

@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat};
 use rand::rngs::StdRng;
@@ -35,16 +35,16 @@ fn entries_in(state_dir: &Path, bytes: usize, scope: Key) -> Entries {
 fn saved_table(state_dir: &Path, rows: u32) -> (LiveRows, PathBuf) {
     let (mut live, mut entries) = (LiveRows::default(), entries_in(state_dir, 1 << 30, SCOPE));
     let slot = add_file(&mut live, "a", rows as usize);
-    entries.insert_all(&rows_of(slot, 0..rows), &live).unwrap();
+    entries.insert_all(rows_of(slot, 0..rows).into_iter(), &live).unwrap();
     entries.spill(&live).unwrap();
-    (live, entries.probed[0].path.clone())
+    (live, entries.runs[0].path.clone())
 }
 
 #[test]
 fn an_index_spills_nowhere_but_to_the_state_directory() {
     let (file, mut live) = (tempfile::NamedTempFile::new().unwrap(), LiveRows::default());
     let rows = rows_of(add_file(&mut live, "a", 10_000), 0..10_000);
-    let error = entries_in(&file.path().join("state"), 1 << 10, SCOPE).insert_all(&rows, &live).unwrap_err();
+    let error = entries_in(&file.path().join("state"), 1 << 10, SCOPE).insert_all(rows.into_iter(), &live).unwrap_err();
     assert!(error.to_string().contains("the key index cannot spill"));
 }
 
@@ -58,8 +58,8 @@ fn indexes_stay_within_their_share_and_lose_no_row() {
     let rows = rows_of(add_file(&mut live, "a", 11_000), (0..11_000).map(number));
     for entries in &mut indexes {
         for row in rows.chunks(1) {
-            entries.insert_all(row, &live).unwrap();
-            assert!(budget.used.load(Relaxed) <= 65 << 10);
+            entries.insert_all(row.iter().copied(), &live).unwrap();
+            assert!(budget.used() <= 65 << 10);
         }
     }
     let expected = [7, 9007].into_iter().chain(10_000..11_000).map(|position| (0, position)).chain([(1, 8999)]);
@@ -68,7 +68,7 @@ fn indexes_stay_within_their_share_and_lose_no_row() {
         assert!(found.iter().map(|(asked, location)| (*asked, location.position)).eq(expected.clone()));
     }
     drop(indexes);
-    assert_eq!(budget.used.load(Relaxed), 0);
+    assert_eq!(budget.used(), 0);
 }
 
 #[test]
@@ -116,17 +116,16 @@ fn no_changed_byte_of_a_run_gives_another_answer() {
 }
 
 #[test]
-fn a_busy_run_moves_into_memory_only_where_it_fits() {
+fn a_run_is_cached_once_it_is_busy_and_as_far_as_it_fits() {
     let directory = tempfile::tempdir().unwrap();
     let (live, _) = saved_table(directory.path(), 10_000);
     let keys: Vec<Key> = (0..10_000).map(key).collect();
-    for (bytes, left_on_disk) in [(1 << 30, 0), (64 << 10, 1)] {
+    for (bytes, cached) in [(1 << 30, 240_000..300_000), (64 << 10, 32 << 10..48 << 10)] {
         let mut entries = entries_in(directory.path(), bytes, SCOPE);
         entries.adopt(&live, |_| true);
-        for _ in 0..2 * PASSES_PER_LOAD {
-            assert_eq!(entries.find(&keys, &live).unwrap().len(), keys.len());
-        }
-        assert_eq!(entries.probed.len(), left_on_disk);
+        assert_eq!((entries.find(&keys[..1], &live).unwrap().len(), entries.charge.budget.used()), (1, 0));
+        assert_eq!(entries.find(&keys, &live).unwrap().len(), keys.len());
+        assert!(cached.contains(&entries.charge.budget.used()));
     }
 }
 
@@ -146,7 +145,7 @@ fn restart(state_dir: &Path, model: &Model, dice: &mut StdRng) -> (LiveRows, Ent
         let mut rows = rows_of(live.slot_of(path).unwrap(), keys.iter().copied());
         let is_held = |row: &Location| held.iter().any(|(slot, own)| *slot == row.slot && own.contains(row.position));
         rows.retain(|(_, row)| row.is_live_in(&live) && !is_held(row));
-        entries.insert_all(&rows, &live).unwrap();
+        entries.insert_all(rows.into_iter(), &live).unwrap();
     }
     (live, entries)
 }
@@ -165,7 +164,12 @@ fn lookups_equal_a_model_through_saves_restarts_rollbacks_and_lost_runs() {
                     let path = dice.random::<u64>().to_string();
                     let own: Vec<u32> = (0..dice.random_range(1..400)).map(|_| dice.random_range(0..KEYS)).collect();
                     let slot = add_file(&mut live, &path, own.len());
-                    entries.insert_all(&rows_of(slot, own.iter().copied()), &live).unwrap();
+                    let mut rows = Buckets::with_capacity(own.len());
+                    rows.extend(rows_of(slot, own.iter().copied()).into_iter());
+                    match dice.random() {
+                        true => entries.insert_all(rows.iter(), &live).unwrap(),
+                        false => entries.add_run(&rows, &live).unwrap(),
+                    }
                     model.insert(path, (own, RoaringBitmap::new()));
                 }
                 4 => {
@@ -176,7 +180,7 @@ fn lookups_equal_a_model_through_saves_restarts_rollbacks_and_lost_runs() {
                     }
                     keys.iter().for_each(|key| entries.remove_if_deleted(key, &live));
                 }
-                5 | 6 => entries.write_unsaved(&live).unwrap(),
+                5 | 6 => entries.spill(&live).unwrap(),
                 7 => {
                     for run in std::fs::read_dir(directory_of(directory.path(), Uuid::nil())).into_iter().flatten() {
                         let run = run.unwrap();

@@ -4,6 +4,7 @@
 
 mod context;
 mod flush;
+mod parallel;
 mod session;
 
 use std::sync::Arc;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::context::IngestContext;
-use crate::change::{ChangeBatch, Record, TopicPartition};
+use crate::change::{ChangeBatch, Offset, Record, TopicPartition};
 use crate::coordinator::{Coordinator, Span, Spans};
 use crate::dead_letters::BadRecords;
 use crate::decode::{Decoder, Fault};
@@ -46,6 +46,8 @@ pub struct Ingest<'a> {
     /// The bytes of this table that count against the process's limit.
     pub charged: usize,
     pub reads_all: bool,
+    /// How many more deliveries are decoded on this thread alone.
+    pub parallel_pause: usize,
 }
 
 impl<'a> Ingest<'a> {
@@ -76,6 +78,7 @@ impl<'a> Ingest<'a> {
             refusal: None,
             charged: 0,
             reads_all: false,
+            parallel_pause: 0,
         })
     }
 
@@ -237,23 +240,22 @@ impl<'a> Ingest<'a> {
     }
 
     /// After an error, the spans end at the record that caused it.
-    pub async fn receive(&mut self, delivery: Delivery) -> Result<()> {
+    pub async fn decode(&mut self, delivery: &Delivery) -> Result<()> {
         let expects = |at: &TopicPartition, from| self.spans.get(at).is_some_and(|span| span.to == from);
         match delivery {
-            Delivery::Chunk(chunk) if expects(&chunk.at, chunk.from) => self.decode(&chunk).await,
-            Delivery::Failed { at, from, cause } if expects(&at, from) => Err(cause),
+            Delivery::Chunk(chunk) if expects(&chunk.at, chunk.from) => self.decode_chunk(chunk).await,
+            Delivery::Failed { at, from, cause } if expects(at, *from) => Err(cause.clone()),
             _ => Ok(()),
         }
     }
 
-    async fn decode(&mut self, chunk: &Chunk) -> Result<()> {
-        let process = &self.context.run.process;
-        let end = self
-            .context
-            .services
-            .limit
-            .as_ref()
-            .map_or(chunk.to, |limit| limit.get(&chunk.at).unwrap_or(0).min(chunk.to));
+    /// The offset up to which the chunk's records are wanted.
+    pub fn end_of(&self, chunk: &Chunk) -> Offset {
+        self.context.services.limit.as_ref().map_or(chunk.to, |limit| limit.get(&chunk.at).unwrap_or(0).min(chunk.to))
+    }
+
+    async fn decode_chunk(&mut self, chunk: &Chunk) -> Result<()> {
+        let (process, end) = (&self.context.run.process, self.end_of(chunk));
         let (mut reached, mut outcome) = (end.max(chunk.from.unwrap_or(0)), Ok(()));
         if end < chunk.to {
             process.source.stop(&chunk.at);
@@ -272,13 +274,17 @@ impl<'a> Ingest<'a> {
             (reached, outcome) = (record.offset, Err(chunk.at.locate(refusal, record.offset)));
             break;
         }
+        self.note_read(chunk, reached);
+        outcome
+    }
+
+    pub fn note_read(&mut self, chunk: &Chunk, reached: Offset) {
         self.spans.entry(chunk.at.clone()).and_modify(|span| span.to = Some(reached));
         self.context.run.has_read(&chunk.at, reached);
         self.context.services.records.fetch_add(chunk.records.len() as u64, Relaxed);
         crate::observe::metrics::read(&self.context.run.name, &chunk.records);
         let buffered = self.decoders.values().map(Decoder::memory_size).sum::<usize>() + self.bad_records.memory_size();
-        process.budget.charge(&mut self.charged, buffered);
-        outcome
+        self.context.run.process.budget.charge(&mut self.charged, buffered);
     }
 
     /// Deals with a record that did not decode at once: by fetching its schemas, or as a dead letter.

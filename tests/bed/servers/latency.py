@@ -1,4 +1,4 @@
-"""A layer that delays the requests of Frazil to a store, and shows which of them waited for each other."""
+"""A layer that delays the requests of Frazil to a store or a catalog, and shows which of them waited for each other."""
 
 import time
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class Latency:
 
     def __call__(self, request: Request, onward: Handler) -> Response:
         # A test's own reader uses the same address.
-        if not request.headers.get("user-agent", "").startswith("object_store"):
+        if not request.headers.get("user-agent", "").startswith(("object_store", "frazil")):
             return onward(request)
         start = time.monotonic()
         time.sleep(self._seconds)
@@ -36,8 +36,12 @@ class Latency:
 
 
 def until_commit(requests: list[Timed]) -> list[Timed]:
-    """Those up to the first metadata file of a main table."""
-    ends = (own.method == "PUT" and own.path.endswith(".json") and "_internal" not in own.path for own in requests)
+    """Those up to a main table's first metadata file, or its first commit to a REST catalog."""
+
+    def is_commit(own: Timed) -> bool:
+        return (own.method == "PUT" and own.path.endswith(".json")) or (own.method == "POST" and "/tables/" in own.path)
+
+    ends = (is_commit(own) and "_internal" not in own.path for own in requests)
     return requests[: list(ends).index(True) + 1]
 
 

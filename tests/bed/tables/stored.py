@@ -83,6 +83,10 @@ class Stored:
     def changelog(self) -> "Stored":
         return Stored(self.frazil, self.frazil.tables()[self.name]["changelog"])
 
+    def drop(self) -> None:
+        with self._catalog() as catalog, catalog:
+            catalog.execute("DELETE FROM iceberg_tables WHERE table_namespace || '.' || table_name = ?", [self.name])
+
     def location(self) -> str:
         with self._catalog() as catalog:
             query = "SELECT metadata_location FROM iceberg_tables WHERE table_namespace || '.' || table_name = ?"

@@ -1,0 +1,177 @@
+//! A rebuild that several processes share. Each folds its own keys up to one cut, and writes their files. `finish` then
+//! commits them all.
+
+use std::collections::HashMap;
+
+use super::first_load::create_if_missing;
+use super::rebuild::{RebuildRequest, Rebuilding};
+use super::refold::{Refold, row_shard};
+use super::swap::{Swap, epoch_of, key_property, write_rows};
+use super::verify::missing_files;
+use crate::change::schema::columns_of;
+use crate::change::{Offsets, Shard};
+use crate::clock;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::retry::Retries;
+use crate::source::View;
+use crate::stored_state::rebuild::{Part, Plan, Rebuild};
+use crate::table::profile::{self, Profile};
+use crate::table::state::State;
+use crate::table::{FileList, Table};
+
+/// Why the plan's files can no longer be committed to `main`.
+fn outdated(plan: &Plan, main: &Table, profile: &Profile) -> Option<&'static str> {
+    if plan.epoch != epoch_of(main) {
+        Some("the table was rebuilt, or skipped a gap, since they began")
+    } else if plan.rules != main.settings().rules.0 {
+        Some("they ran under other table settings than this command")
+    } else if plan.key != profile.key || main.metadata().schema_by_id(plan.schema_id).is_none() {
+        Some("the table's key or schemas have changed since they began")
+    } else if clock::now_ms() - plan.created_ms > clock::millis(main.settings().maintenance.orphan_grace / 2) {
+        Some("they began more than half of `maintenance.orphan_grace` ago, so their files may have been cleaned up")
+    } else {
+        None
+    }
+}
+
+/// The stored plan, if this shard can follow it. Otherwise a new one takes its place.
+async fn agree_on_plan(own: &Rebuilding, view: &View, shards: u16) -> Result<(Plan, Rebuild)> {
+    let (main, settings, mut retries) = (&own.main, own.main.settings(), Retries::for_conflicts());
+    let new = Plan {
+        id: clock::new_uuid(),
+        created_ms: clock::now_ms(),
+        shards,
+        cut: view.all_ends(),
+        topic_ids: view.topic_ids(),
+        schema_id: main.schema().schema_id(),
+        key: own.profile.key.clone(),
+        epoch: epoch_of(main),
+        rules: settings.rules.0.clone(),
+        answers: serde_json::to_string(&(&settings.accept, settings.resnapshot))?,
+    };
+    loop {
+        let stored = Rebuild::load_or_create(main).await?;
+        // Another shard may have made it a moment after this one looked at the table and the topics.
+        let mut main = main.clone();
+        main.refresh().await?;
+        let fits = |plan: &Plan| {
+            (plan.shards, &plan.topic_ids, &plan.answers) == (shards, &new.topic_ids, &new.answers)
+                && plan.cut.covers(&view.all_starts())
+                && outdated(plan, &main, &own.profile).is_none()
+        };
+        if let Some(plan) = stored.plan.clone().filter(fits) {
+            return Ok((plan, stored));
+        }
+        if let Some(why) = outdated(&new, &main, &own.profile) {
+            return Err(Error::stop(format!("the shards cannot begin: {why}")));
+        }
+        if !stored.replace(Some(&new)).await? {
+            retries.after_conflict().await?;
+        }
+    }
+}
+
+/// Returns the table, and how many rows the shard has written. None if it had done so before.
+pub async fn rebuild_shard(
+    config: &Config,
+    request: &RebuildRequest<'_>,
+    shard: Shard,
+) -> Result<(Table, Option<u64>)> {
+    create_if_missing(config, request.table, request.dump).await?;
+    let mut own = Rebuilding::open(config, request.table).await?;
+    row_shard(shard, &own.main.columns()?, &own.main, &own.profile)?;
+    let mut refold = Refold::new(config, &own.main, &own.profile)?;
+    let (mut input, mut view) = refold.open_source(request.dump).await?;
+    let (plan, stored) = agree_on_plan(&own, &view, shard.count).await?;
+    if stored.parts.contains_key(&shard.index) {
+        return input.close().await.map(|()| (own.main, None));
+    }
+    if !view.all_ends().covers(&plan.cut) {
+        input.close().await?;
+        (input, view) = refold.open_source(request.dump).await?;
+    }
+    if !view.all_ends().covers(&plan.cut) {
+        return Err(Error::stop("its topic ends before the cut of the other shards; give them all the same input"));
+    }
+    own.main.refresh().await?;
+    let schema = own.main.metadata().schema_by_id(plan.schema_id).ok_or_else(|| Error::stale("its schema is gone"))?;
+    refold.keep_to(&own.main.name, row_shard(shard, &columns_of(schema)?, &own.main, &own.profile)?);
+    let copy = own.fold(&refold, input, &view, Some(plan.cut.clone()), request).await?;
+    let state = Rebuilding::state_of(&copy, &view).await?;
+    if !state.offsets.covers(&plan.cut) {
+        return Err(Error::stop("the shard has not reached the cut of the others"));
+    }
+    own.main.refresh().await?;
+    let files = write_rows(&mut own.main, &copy, config.memory_limit / 16).await?;
+    let rows = files.iter().map(|new| new.file.record_count()).sum();
+    let (files, schema_id) = (FileList::write(&own.main, files).await?, own.main.schema().schema_id());
+    let stored = Rebuild::load_or_create(&own.main).await?;
+    if stored.plan.as_ref().is_none_or(|now| now.id != plan.id) {
+        return Err(Error::stop("another rebuild has begun or finished meanwhile, so this shard's rows are not used"));
+    }
+    stored.add(&Part { plan: plan.id, shard: shard.index, files, schema_id, state }).await?;
+    Ok((own.main, Some(rows)))
+}
+
+/// What one process would have remembered. Every shard has seen the events that concern the whole table.
+fn merged(states: impl Iterator<Item = State>, cut: &Offsets) -> State {
+    let mut all = State { offsets: cut.clone(), ..State::default() };
+    for state in states {
+        state.losses.into_iter().for_each(|(cause, count)| all.count_loss(cause, count));
+        for (name, mut memory) in state.fold {
+            let Some(known) = all.fold.get_mut(&name) else {
+                all.fold.insert(name, memory);
+                continue;
+            };
+            for (partition, mark) in memory.partitions {
+                let own = known.partitions.entry(partition).or_insert(mark);
+                own.newest = own.newest.newer_of(mark.newest);
+            }
+            known.overwrites.append(&mut memory.overwrites);
+            known.skipped.append(&mut memory.skipped);
+        }
+    }
+    all
+}
+
+/// Returns the table, and how many rows it has now.
+pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)> {
+    let own = Rebuilding::open(config, name).await?;
+    let (main, stored) = (&own.main, Rebuild::load(&own.main).await?);
+    let refusal = |why: String| Error::stop(format!("{} is unchanged: {why}", main.name));
+    let Some((plan, stored)) = stored.and_then(|stored| Some((stored.plan.clone()?, stored))) else {
+        return Err(refusal("no rebuild in shards is under way; begin one with --shard I/N".into()));
+    };
+    if let Some(why) = outdated(&plan, main, &own.profile) {
+        return Err(refusal(format!("its shards must run again, since {why}")));
+    }
+    let missing = (0..plan.shards).filter(|index| !stored.parts.contains_key(index));
+    let missing: Vec<String> = missing.map(|index| Shard { index, count: plan.shards }.to_string()).collect();
+    if !missing.is_empty() {
+        let named = missing[..missing.len().min(20)].join(", ");
+        return Err(refusal(format!("{} of its shards have not finished; run --shard for {named}", missing.len())));
+    }
+    let (mut files, mut written_with) = (Vec::new(), Vec::new());
+    for part in stored.parts.values() {
+        files.extend(part.files.read(main).await?);
+        let schema = main.metadata().schema_by_id(part.schema_id);
+        written_with.push(schema.ok_or_else(|| refusal("a schema that its shards wrote with is gone".into()))?.clone());
+    }
+    let sizes = files.iter().map(|new| (new.file.file_path().to_owned(), new.file.file_size_in_bytes()));
+    if let Some(problem) = missing_files(main, sizes.collect()).await?.first() {
+        stored.replace(None).await?;
+        return Err(refusal(format!("{problem}; run all shards again")));
+    }
+    let state =
+        State { topic_ids: plan.topic_ids, ..merged(stored.parts.values().map(|own| own.state.clone()), &plan.cut) };
+    let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
+    let rebuilt =
+        own.commit(config, Swap { files, state, written_with, properties, planned_in: Some(plan.epoch) }).await?;
+    // The table's new epoch has ended the plan already, and what is left of it is orphans.
+    let manifests = stored.parts.values().flat_map(|part| part.files.paths()).collect();
+    if stored.replace(None).await.is_ok() {
+        let _ = rebuilt.0.delete_files(manifests).await;
+    }
+    Ok(rebuilt)
+}

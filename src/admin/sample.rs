@@ -1,0 +1,44 @@
+//! Decodes a topic's first records, which show its table's columns and key.
+
+use std::sync::Arc;
+
+use crate::change::TopicPartition;
+use crate::decode::{Decoder, Fault};
+use crate::error::{Error, Result};
+use crate::source::{Registry, Sampler, Topic};
+
+const SAMPLE_RECORDS: usize = 100;
+
+pub struct Sample<'a> {
+    pub sampler: Arc<dyn Sampler>,
+    pub registry: Option<&'a Registry>,
+    pub skips_bad_records: bool,
+}
+
+impl Sample<'_> {
+    pub async fn decode(&self, decoder: &mut Decoder, name: &Arc<str>, topic: &Topic) -> Result<()> {
+        let Some((&partition, held)) = topic.partitions.iter().find(|(_, held)| !held.is_empty()) else {
+            return Ok(());
+        };
+        let at = TopicPartition { topic: name.clone(), partition };
+        for record in self.sampler.sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
+            while let Err(fault) = decoder.decode(&at, &record) {
+                let cause = match (fault, self.registry) {
+                    (Fault::NeedsSchema(request), Some(registry)) => {
+                        decoder.learn(request, registry.fetch(request, name).await?.as_ref().map_err(String::as_str));
+                        continue;
+                    }
+                    (Fault::Refused(cause) | Fault::Undecided(cause), _) => cause,
+                    (Fault::Bad(_), _) if self.skips_bad_records => break,
+                    (Fault::Bad(cause), _) => {
+                        format!("{cause}; with errors.tolerance = \"all\" such records go to the dead letters")
+                    }
+                    _ => "it looks like Avro or Protobuf, and no schema registry is set; pass --schema-registry URL"
+                        .into(),
+                };
+                return Err(Error::stop(format!("{at} offset {}: {cause}", record.offset)));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! Copies of a decoder, which take later records on other threads.
+//!
+//! A record can change how the next ones are read, by a new schema or a wider type. So a copy's rows count only if
+//! neither it nor the decoder has met such a record, and the result is always that of decoding in order.
+
+use super::Decoder;
+use crate::change::{PackedRecords, TopicPartition};
+use crate::error::Result;
+
+/// How many plans a decoder has had, and the columns of the last.
+type Version = (u64, usize);
+
+pub struct Fork {
+    decoder: Decoder,
+    forked_at: Version,
+}
+
+impl Decoder {
+    fn version(&self) -> Version {
+        (self.plan_count, self.current.as_ref().map_or(0, |(_, plan)| plan.columns.len()))
+    }
+
+    /// None while the next records may still decide how to read the topic.
+    pub fn fork(&mut self) -> Result<Option<Fork>> {
+        let is_settled = self.has_decoded() && self.current.as_ref().is_some_and(|(_, plan)| plan.is_settled());
+        if !is_settled || self.reshaper.is_some() {
+            return Ok(None);
+        }
+        self.seal()?;
+        let decoder = Self {
+            keys: self.keys.clone(),
+            values: self.values.clone(),
+            current: self.current.clone().map(|(id, plan)| (id, plan.with_own_schemas())),
+            plan_count: self.plan_count,
+            width: self.width,
+            ..Self::new(self.options.clone())
+        };
+        Ok(Some(Fork { decoder, forked_at: self.version() }))
+    }
+
+    /// Adds the copy's rows after its own. False if it has changed since, so that it must decode those records itself.
+    pub fn join(&mut self, mut fork: Fork) -> Result<bool> {
+        if fork.forked_at != self.version() {
+            return Ok(false);
+        }
+        self.seal()?;
+        let (batches, warnings) = fork.decoder.take()?;
+        self.sealed_bytes += batches.iter().map(|batch| batch.memory_size()).sum::<usize>();
+        self.sealed.extend(batches);
+        for (warning, count) in warnings {
+            *self.warnings.entry(warning).or_default() += count;
+        }
+        Ok(true)
+    }
+}
+
+impl Fork {
+    /// None at a record that is bad, or that changes the decoder.
+    pub fn decode(mut self, at: &TopicPartition, records: &PackedRecords) -> Option<Self> {
+        // Each event counts a reference to the name, and threads that share one would wait for each other.
+        let (at, mut records) = (TopicPartition::new(&at.topic, at.partition), records.unpack());
+        while let Some(record) = records.next_record() {
+            self.decoder.decode(&at, &record).ok().filter(|()| self.decoder.version() == self.forked_at)?;
+        }
+        Some(self)
+    }
+}
