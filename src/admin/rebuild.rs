@@ -48,7 +48,7 @@ impl Rebuilding {
         Ok(Self { main, profile, exclusions: exclusions.properties, dead_letters })
     }
 
-    /// Returns the copy, unless it would lose rows that the user has not given up.
+    /// Returns the copy, and a refusal if it would lose rows that the user has not given up.
     pub async fn fold(
         &mut self,
         refold: &Refold,
@@ -56,7 +56,7 @@ impl Rebuilding {
         view: &View,
         limit: Option<Offsets>,
         request: &RebuildRequest<'_>,
-    ) -> Result<Table> {
+    ) -> Result<(Table, Option<Error>)> {
         let (main, profile) = (&self.main, &self.profile);
         let mut copy = refold.create(main, profile, &State::default()).await?;
         let may_be_compacted = input.may_be_compacted().await?;
@@ -80,7 +80,7 @@ impl Rebuilding {
         };
         let keeps_history = profile.mode == Mode::Append || main.settings().soft_deletes;
         if let Some(loss) = held.loss(keeps_history).filter(|_| !request.accept_loss) {
-            return Err(Error::stop(format!("{} is unchanged: {loss}", main.name)));
+            return Ok((copy, Some(Error::stop(format!("{} is unchanged: {loss}", main.name)))));
         }
         if let Some((cause, count)) = undecided.first_key_value().filter(|_| !request.accept_loss) {
             let remedy = match cause {
@@ -88,18 +88,23 @@ impl Rebuilding {
                 _ if !cause.is_healed_by_snapshot() => format!("Set accept = [\"{cause}\"]"),
                 _ => "Have Debezium take a new snapshot, and rebuild with resnapshot = \"replace\"".to_owned(),
             };
-            return Err(Error::stop(format!(
+            let refusal = Error::stop(format!(
                 "{} is unchanged: its topic does not decide its rows ({count} times {cause}). {remedy}; or pass --accept-loss",
                 main.name
-            )));
+            ));
+            return Ok((copy, Some(refusal)));
         }
-        Ok(copy)
+        Ok((copy, None))
     }
 
     /// The copy's state, as the main table is to have it.
     pub async fn state_of(copy: &Table, view: &View) -> Result<State> {
         let expanded = stored_state::expand(copy, copy.state()?).await?;
         let mut state = State { applied: None, fold_id: None, topic_ids: view.topic_ids(), ..expanded };
+        // The copy has been compared with each snapshot that has ended, and the new changelog will not have those.
+        for snapshot in state.fold.values_mut().filter_map(|memory| memory.snapshot.as_mut()) {
+            snapshot.is_pending &= !snapshot.awaits_comparison();
+        }
         state.offsets.raise_to(&view.all_starts());
         Ok(state)
     }
@@ -124,7 +129,8 @@ pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Res
     let mut own = Rebuilding::open(config, request.table).await?;
     let refold = Refold::new(config, &own.main, &own.profile)?;
     let (input, view) = refold.open_source(request.dump).await?;
-    let copy = own.fold(&refold, input, &view, None, request).await?;
+    let (copy, refusal) = own.fold(&refold, input, &view, None, request).await?;
+    refusal.map_or(Ok(()), Err)?;
     let swap = Swap {
         files: write_rows(&mut own.main, &copy, config.memory_limit / 16).await?,
         state: Rebuilding::state_of(&copy, &view).await?,

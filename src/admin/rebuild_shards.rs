@@ -9,9 +9,10 @@ use super::refold::{Refold, row_shard};
 use super::swap::{Swap, epoch_of, key_property, write_rows};
 use super::verify::missing_files;
 use crate::change::schema::columns_of;
+use crate::change::time::format_millis;
 use crate::change::{Offsets, Shard};
 use crate::clock;
-use crate::config::Config;
+use crate::config::{Config, Mode, Rules};
 use crate::error::{Error, Result};
 use crate::retry::Retries;
 use crate::source::View;
@@ -52,7 +53,7 @@ async fn agree_on_plan(own: &Rebuilding, view: &View, shards: u16) -> Result<(Pl
     };
     loop {
         let stored = Rebuild::load_or_create(main).await?;
-        // Another shard may have made it a moment after this one looked at the table and the topics.
+        // Another shard may have made it a moment after this one looked at the table.
         let mut main = main.clone();
         main.refresh().await?;
         let fits = |plan: &Plan| {
@@ -72,6 +73,20 @@ async fn agree_on_plan(own: &Rebuilding, view: &View, shards: u16) -> Result<(Pl
     }
 }
 
+/// Refreshes `main`, and fails unless the plan still stands. `rules` are those that the table stored at the start.
+async fn still_planned(main: &mut Table, plan: &Plan, rules: Option<&Rules>) -> Result<Rebuild> {
+    main.refresh().await?;
+    let stored = Rebuild::load_or_create(main).await?;
+    let change = if profile::rules(main.metadata())?.as_ref() != rules {
+        "the table's settings have changed"
+    } else if stored.plan.as_ref().is_none_or(|now| now.id != plan.id) || plan.epoch != epoch_of(main) {
+        "another shard has given up, or another rebuild has begun or finished"
+    } else {
+        return Ok(stored);
+    };
+    Err(Error::stop(format!("{change} meanwhile, so this shard's rows are not used; run all shards again")))
+}
+
 /// Returns the table, and how many rows the shard has written. None if it had done so before.
 pub async fn rebuild_shard(
     config: &Config,
@@ -81,6 +96,7 @@ pub async fn rebuild_shard(
     create_if_missing(config, request.table, request.dump).await?;
     let mut own = Rebuilding::open(config, request.table).await?;
     row_shard(shard, &own.main.columns()?, &own.main, &own.profile)?;
+    let rules = profile::rules(own.main.metadata())?;
     let mut refold = Refold::new(config, &own.main, &own.profile)?;
     let (mut input, mut view) = refold.open_source(request.dump).await?;
     let (plan, stored) = agree_on_plan(&own, &view, shard.count).await?;
@@ -96,20 +112,34 @@ pub async fn rebuild_shard(
     }
     own.main.refresh().await?;
     let schema = own.main.metadata().schema_by_id(plan.schema_id).ok_or_else(|| Error::stale("its schema is gone"))?;
-    refold.keep_to(&own.main.name, row_shard(shard, &columns_of(schema)?, &own.main, &own.profile)?);
-    let copy = own.fold(&refold, input, &view, Some(plan.cut.clone()), request).await?;
+    let mut rows = row_shard(shard, &columns_of(schema)?, &own.main, &own.profile)?;
+    if let Some(rows) = rows.as_mut().filter(|_| own.profile.mode == Mode::Append) {
+        rows.columns.clear();
+    }
+    refold.keep_to(&own.main.name, rows);
+    tracing::info!(table = %own.main.name, "table {}: shard {shard} reads its topics as they were at {}", own.main.name, format_millis(plan.created_ms));
+    let (copy, refusal) = own.fold(&refold, input, &view, Some(plan.cut.clone()), request).await?;
+    if let Some(refusal) = refusal {
+        // Most remedies add to the topic, so the next attempt must take a new cut.
+        if let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await {
+            stored.replace(None).await?;
+        }
+        return Err(refusal.at("all shards must run again"));
+    }
     let state = Rebuilding::state_of(&copy, &view).await?;
     if !state.offsets.covers(&plan.cut) {
         return Err(Error::stop("the shard has not reached the cut of the others"));
     }
-    own.main.refresh().await?;
+    still_planned(&mut own.main, &plan, rules.as_ref()).await?;
     let files = write_rows(&mut own.main, &copy, config.memory_limit / 16).await?;
-    let rows = files.iter().map(|new| new.file.record_count()).sum();
-    let (files, schema_id) = (FileList::write(&own.main, files).await?, own.main.schema().schema_id());
-    let stored = Rebuild::load_or_create(&own.main).await?;
-    if stored.plan.as_ref().is_none_or(|now| now.id != plan.id) {
-        return Err(Error::stop("another rebuild has begun or finished meanwhile, so this shard's rows are not used"));
-    }
+    let (rows, schema_id) = (files.iter().map(|new| new.file.record_count()).sum(), own.main.schema().schema_id());
+    let paths: Vec<String> = files.iter().map(|new| new.file.file_path().to_owned()).collect();
+    let files = FileList::write(&own.main, files).await?;
+    let stored = match still_planned(&mut own.main, &plan, rules.as_ref()).await {
+        Ok(stored) => stored,
+        // They may hold a column that was purged meanwhile.
+        Err(error) => return own.main.delete_files(files.paths().chain(paths).collect()).await.and(Err(error)),
+    };
     stored.add(&Part { plan: plan.id, shard: shard.index, files, schema_id, state }).await?;
     Ok((own.main, Some(rows)))
 }
@@ -127,6 +157,11 @@ fn merged(states: impl Iterator<Item = State>, cut: &Offsets) -> State {
             for (partition, mark) in memory.partitions {
                 let own = known.partitions.entry(partition).or_insert(mark);
                 own.newest = own.newest.newer_of(mark.newest);
+            }
+            // These follow from a comparison with the shard's own rows.
+            if let Some((own, other)) = known.snapshot.as_mut().zip(memory.snapshot) {
+                own.keeps_older &= other.keeps_older;
+                own.is_pending |= other.is_pending;
             }
             known.overwrites.append(&mut memory.overwrites);
             known.skipped.append(&mut memory.skipped);
@@ -150,13 +185,15 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)>
     let missing: Vec<String> = missing.map(|index| Shard { index, count: plan.shards }.to_string()).collect();
     if !missing.is_empty() {
         let named = missing[..missing.len().min(20)].join(", ");
-        return Err(refusal(format!("{} of its shards have not finished; run --shard for {named}", missing.len())));
+        return Err(refusal(format!(
+            "{} of its shards have not finished, or wrote a column that has since been rewritten; run --shard for {named}",
+            missing.len()
+        )));
     }
     let (mut files, mut written_with) = (Vec::new(), Vec::new());
     for part in stored.parts.values() {
         files.extend(part.files.read(main).await?);
-        let schema = main.metadata().schema_by_id(part.schema_id);
-        written_with.push(schema.ok_or_else(|| refusal("a schema that its shards wrote with is gone".into()))?.clone());
+        written_with.extend(main.metadata().schema_by_id(part.schema_id).cloned());
     }
     let sizes = files.iter().map(|new| (new.file.file_path().to_owned(), new.file.file_size_in_bytes()));
     if let Some(problem) = missing_files(main, sizes.collect()).await?.first() {

@@ -54,8 +54,14 @@ pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profi
             main.name
         )));
     }
+    if profile.renamed_key(main.settings()) != profile.key {
+        return Err(Error::bad_setting(format!(
+            "table {} has yet to rename its key; run the sink on it once",
+            main.name
+        )));
+    }
     let Identity { columns, is_key, .. } = identity(columns, &profile.key, main.settings());
-    Ok(Some(RowShard { shard, columns, is_key }))
+    Ok(Some(RowShard::new(shard, columns, is_key)))
 }
 
 impl Refold {

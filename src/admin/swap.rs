@@ -10,7 +10,9 @@ use crate::error::{Error, Result};
 use crate::retry::Retries;
 use crate::table::evolve::Evolution;
 use crate::table::state::State;
-use crate::table::{Altered, Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, profile, rewrite};
+use crate::table::{
+    Altered, Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, fits_no_type, profile, rewrite,
+};
 use crate::{changelog, stored_state};
 
 fn columns_changed() -> Error {
@@ -28,15 +30,16 @@ pub fn epoch_of(table: &Table) -> u32 {
 
 /// Gives `main` the columns that the copy has gained.
 async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
-    let mut retries = Retries::for_conflicts();
+    let (mut retries, mut inexact) = (Retries::for_conflicts(), BTreeSet::new());
     loop {
         let (settings, mut key) = (main.settings().clone(), profile::identifier_names(main.metadata()));
         key.retain(|_| key_property(copy) == key_property(main));
         let mut evolution = Evolution::new(main.columns()?, &settings.renamed);
-        evolution.widen_for(&copy.columns()?, &BTreeSet::new())?;
+        evolution.widen_for(&copy.columns()?, &inexact)?;
         match main.alter(&evolution, &settings, &|name| !key.iter().any(|own| own == name)).await? {
             Altered::Done => return Ok(()),
-            Altered::Inexact(_) => return Err(columns_changed()),
+            Altered::Inexact(column) if inexact.insert(column.clone()) => {}
+            Altered::Inexact(column) => return Err(fits_no_type(&column)),
             // Shards add the same columns at about the same time.
             Altered::Conflict => retries.after_conflict().await?,
         }

@@ -219,7 +219,8 @@ fn at_snapshot(main: Table, log: Option<&Table>, id: i64) -> Result<Table> {
     let snapshot = snapshot_by_id(&main, id)?;
     let state = main.state_at(Some(snapshot))?;
     let is_covered = log.map(Table::state).transpose()?.is_none_or(|range| changelog::continues(&range, &state));
-    if !is_covered || snapshot.schema_id() != Some(main.schema().schema_id()) {
+    let is_head = main.head().is_some_and(|head| head.snapshot_id() == id);
+    if !is_head && (!is_covered || snapshot.schema_id() != Some(main.schema().schema_id())) {
         return Err(Error::stop(format!(
             "snapshot {id} is from before the table's columns changed, or before its changelog begins; name a later one"
         )));

@@ -7,7 +7,7 @@ use arrow::array::ArrayRef;
 
 use super::cast::conform;
 use super::key::{Key, hash_keys, hash_rows};
-use super::kind::Column;
+use super::kind::{Column, ColumnType};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,15 +54,33 @@ impl FromStr for Shard {
 #[derive(Clone, Debug)]
 pub struct RowShard {
     pub shard: Shard,
-    /// The key's columns, or all of the source's. They stay at these types, so that no row changes its shard.
+    /// The key's columns, or all of the source's. They stay at these types, so that no row changes its shard. Without
+    /// any, records are split by their offsets.
     pub columns: Vec<Column>,
     pub is_key: bool,
 }
 
 impl RowShard {
+    /// Numbers take their widest types, which give the same hashes.
+    pub fn new(shard: Shard, mut columns: Vec<Column>, is_key: bool) -> Self {
+        for column in &mut columns {
+            match &mut column.kind {
+                kind @ ColumnType::Int => *kind = ColumnType::Long,
+                kind @ ColumnType::Float => *kind = ColumnType::Double,
+                ColumnType::Decimal { precision, .. } => *precision = 38,
+                _ => {}
+            }
+        }
+        Self { shard, columns, is_key }
+    }
+
     /// Whether each of `rows` rows is the shard's. `arrays` are those of `columns`.
     pub fn takes(&self, columns: &[Column], arrays: &[ArrayRef], rows: usize) -> Result<Vec<bool>> {
-        let own = conform(columns, arrays, &self.columns, rows)?;
+        let own = conform(columns, arrays, &self.columns, rows).map_err(|error| {
+            error.at(
+                "rows are split by their values at the types that the table had, so run the command without --shard",
+            )
+        })?;
         let keys = if self.is_key { hash_keys(&own, rows) } else { hash_rows(&own, rows) };
         Ok(keys.into_iter().map(|key| self.shard.takes_key(key)).collect())
     }

@@ -205,7 +205,7 @@ pub enum Command {
         #[arg(long, value_name = "I/N")]
         shard: Option<Shard>,
         /// Commit the rows of all shards
-        #[arg(long, conflicts_with = "shard")]
+        #[arg(long, conflicts_with_all = ["shard", "accept_loss"])]
         finish: bool,
         #[command(flatten)]
         flags: JobFlags,

@@ -3,13 +3,18 @@
 use arrow::array::BooleanArray;
 use hashbrown::HashMap;
 
-use crate::change::{ChangeBatch, Event, Op, RowShard, SnapshotMark};
+use crate::change::{ChangeBatch, Event, Key, Op, RowShard, SnapshotMark};
 use crate::config::Mode;
 use crate::error::Result;
 
 pub fn keep_own(shard: &RowShard, mode: Mode, batches: &mut Vec<ChangeBatch>) -> Result<()> {
     for batch in batches.iter_mut() {
-        let mut kept = shard.takes(&batch.columns, &batch.arrays, batch.events.len())?;
+        let mut kept = match shard.columns.is_empty() {
+            true => {
+                batch.events.iter().map(|event| shard.shard.takes_key(Key::of(&event.offset.to_le_bytes()))).collect()
+            }
+            false => shard.takes(&batch.columns, &batch.arrays, batch.events.len())?,
+        };
         if mode == Mode::Upsert {
             let mut first = 0;
             for events in batch.events.chunk_by(|a, b| a.at == b.at) {

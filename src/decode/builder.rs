@@ -179,13 +179,12 @@ impl Builder {
         }
     }
 
-    /// False while it is open whether a decimal's strings are base64.
-    pub fn is_settled(&self) -> bool {
+    /// For how many of its decimals it is known whether their strings are base64.
+    pub fn known_decimals(&self) -> usize {
         match &self.values {
-            Values::I128(_) => self.declared.is_some() || self.base64.is_some(),
-            Values::Struct(fields) => fields.iter().all(|(_, field)| field.is_settled()),
-            Values::Repeated(_, parts) => parts.iter().all(Self::is_settled),
-            _ => true,
+            Values::Struct(fields) => fields.iter().map(|(_, field)| field.known_decimals()).sum(),
+            Values::Repeated(_, parts) => parts.iter().map(Self::known_decimals).sum(),
+            _ => self.base64.is_some().into(),
         }
     }
 

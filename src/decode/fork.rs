@@ -7,7 +7,10 @@ use super::Decoder;
 use crate::change::{PackedRecords, TopicPartition};
 use crate::error::Result;
 
-/// How many plans a decoder has had, and the columns of the last.
+/// Few bytes can stand for many nulls, and a copy's rows count against the memory limit only once they are joined.
+const MAX_FORK_BYTES: usize = 12 << 20;
+
+/// How many plans a decoder has had, and how much the last has learnt.
 type Version = (u64, usize);
 
 pub struct Fork {
@@ -17,13 +20,12 @@ pub struct Fork {
 
 impl Decoder {
     fn version(&self) -> Version {
-        (self.plan_count, self.current.as_ref().map_or(0, |(_, plan)| plan.columns.len()))
+        (self.plan_count, self.current.as_ref().map_or(0, |(_, plan)| plan.learnt()))
     }
 
-    /// None while the next records may still decide how to read the topic.
+    /// None before the topic's first row, and for Kafka Connect's row layouts.
     pub fn fork(&mut self) -> Result<Option<Fork>> {
-        let is_settled = self.has_decoded() && self.current.as_ref().is_some_and(|(_, plan)| plan.is_settled());
-        if !is_settled || self.reshaper.is_some() {
+        if !self.has_decoded() || self.reshaper.is_some() {
             return Ok(None);
         }
         self.seal()?;
@@ -55,13 +57,13 @@ impl Decoder {
 }
 
 impl Fork {
-    /// None at a record that is bad, or that changes the decoder.
+    /// None at a record that is bad, changes the decoder, or takes too much memory.
     pub fn decode(mut self, at: &TopicPartition, records: &PackedRecords) -> Option<Self> {
         // Each event counts a reference to the name, and threads that share one would wait for each other.
         let (at, mut records) = (TopicPartition::new(&at.topic, at.partition), records.unpack());
         while let Some(record) = records.next_record() {
-            self.decoder.decode(&at, &record).ok().filter(|()| self.decoder.version() == self.forked_at)?;
+            self.decoder.decode(&at, &record).ok().filter(|()| self.decoder.memory_size() <= MAX_FORK_BYTES)?;
         }
-        Some(self)
+        (self.decoder.version() == self.forked_at).then_some(self)
     }
 }

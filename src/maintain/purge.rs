@@ -50,8 +50,9 @@ pub async fn drop_columns(table: &mut Table, columns: &BTreeSet<String>) -> Resu
     let mut retries = Retries::for_conflicts();
     loop {
         let (settings, metadata) = (table.settings().clone(), table.metadata());
-        // A column that an engine has dropped is still in the files.
-        if stored_in(metadata, metadata.snapshots(), columns).is_empty() {
+        // A column that an engine has dropped is still in the files, and one that no snapshot has may be in a shard's.
+        let is_in_schema = columns.iter().any(|name| table.schema().field_by_name(name).is_some());
+        if !is_in_schema && stored_in(metadata, metadata.snapshots(), columns).is_empty() {
             return Ok(());
         }
         let mut evolution = Evolution { rewrites: true, ..Evolution::new(table.columns()?, &settings.renamed) };

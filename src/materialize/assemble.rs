@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join_all};
 use hashbrown::{HashMap, HashSet};
 use roaring::RoaringBitmap;
 
@@ -17,7 +17,7 @@ use crate::change::{Column, Event, Key, Op, Position, UnchangedValue};
 use crate::changelog::{Place, Projection, Window};
 use crate::error::Result;
 use crate::table::state::{State, ancestry};
-use crate::table::{FileReader, LiveRows, Selection, Slot, Table};
+use crate::table::{FileReader, LiveRows, Selection, Slot, Table, runs_to_open};
 
 /// The rows of one snapshot, by key.
 pub enum Stored<'a> {
@@ -72,14 +72,19 @@ impl Stored<'_> {
         for (_, location) in found.iter() {
             by_file.entry(location.slot).or_default().insert(location.position);
         }
-        let (mut batches, mut batch_of) = (Vec::new(), HashMap::new());
-        for (slot, positions) in &by_file {
-            let Some(file) = self.live().and_then(|live| live.files.get(slot)) else { continue };
-            batch_of.insert(*slot, batches.len());
-            batches.push(
-                FileReader::open(table, &file.entry, columns, Selection::Only(positions)).await?.collect().await?,
-            );
+        let Some(live) = self.live() else { return Ok(Default::default()) };
+        let (files, mut batches) = (Vec::from_iter(&by_file), Vec::new());
+        for files in runs_to_open(table, &files) {
+            let read = async |(slot, positions): (&Slot, &RoaringBitmap)| {
+                FileReader::open(table, &live.files[slot].entry, columns, Selection::Only(positions))
+                    .await?
+                    .collect()
+                    .await
+            };
+            let reads: Vec<_> = files.iter().map(|file| read(*file)).collect();
+            batches.extend(try_join_all(reads).await?);
         }
+        let batch_of: HashMap<Slot, usize> = by_file.keys().copied().zip(0..).collect();
         let place = |location: &Location| {
             (batch_of[&location.slot], by_file[&location.slot].rank(location.position) as usize - 1)
         };

@@ -20,6 +20,11 @@ const ENCODER_BYTES: usize = 128 << 10;
 
 pub type Touched = BTreeMap<Slot, RoaringBitmap>;
 
+/// How many small delete files to write together.
+pub fn small_files_at_once(table: &Table) -> usize {
+    (table.settings().row_group_bytes / ENCODER_BYTES).clamp(4, CONCURRENT_FILES)
+}
+
 /// Adds to `edit` the files that delete the `touched` positions. Equality deletes cannot name positions, so in that
 /// format the data files are rewritten.
 pub async fn remove_rows(
@@ -73,8 +78,7 @@ pub async fn remove_rows(
     } else {
         // A file that is large stays open while its parts are sent.
         let is_small = positions.iter().map(|(_, own)| own.len()).sum::<u64>() <= MAX_SMALL_POSITIONS;
-        let fitting = (table.settings().row_group_bytes / ENCODER_BYTES).clamp(4, CONCURRENT_FILES);
-        let at_once = if is_small { fitting } else { 4 };
+        let at_once = if is_small { small_files_at_once(table) } else { 4 };
         let groups =
             if replaces { positions.into_iter().map(|one| vec![one]).collect() } else { by_partition(positions) };
         let writes: Vec<_> = groups.into_iter().map(|group| write_positions(table, group)).collect();

@@ -13,6 +13,7 @@ use crate::table::Entry;
 ///
 /// Only whole numbers and text count, since writers have disagreed on the order of other types, such as UUIDs.
 pub fn retain_candidates<T>(files: &mut Vec<(T, &Entry)>, window: &Window, identity: &Identity) -> Result<()> {
+    files.retain(|_| !window.events.is_empty());
     for (column, place) in identity.columns.iter().zip(&identity.places).filter(|_| identity.is_key) {
         let is_ordered = matches!(column.kind, ColumnType::Int | ColumnType::Long | ColumnType::String);
         let Some(id) = column.id.filter(|_| is_ordered && !files.is_empty()) else { continue };

@@ -68,11 +68,12 @@ impl Round<'_> {
     /// Takes the tombstones out of `chosen` that are in another partition than their key's events.
     pub async fn drop_routed_tombstones(
         &mut self,
-        events: &[Event],
+        window: &Window,
         keys: &[Key],
         topic: &str,
         chosen: &mut Vec<usize>,
     ) -> Result<()> {
+        let events = &window.events;
         let is_lone = |at: usize| {
             events[at].op == Op::Tombstone && (at == 0 || events[at - 1].op != Op::Delete || keys[at - 1] != keys[at])
         };
@@ -92,7 +93,7 @@ impl Round<'_> {
         lone.retain(|key| !others.contains_key(key));
         let unseen: Vec<Key> = lone.into_iter().collect();
         let live: HashSet<Key> =
-            self.index().await?.find(&unseen)?.into_iter().map(|(asked, _)| unseen[asked]).collect();
+            self.index_for(window).await?.find(&unseen)?.into_iter().map(|(asked, _)| unseen[asked]).collect();
         if !live.is_empty() {
             others.extend(self.last_events(topic, &live).await?);
         }

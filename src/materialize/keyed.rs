@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use arrow::array::{Array, new_null_array};
 use arrow::datatypes::DataType;
+use futures::future::try_join_all;
 use hashbrown::{HashMap, HashSet};
 use iceberg::spec::Struct;
 
 use super::assemble::{Assembler, Stored};
-use super::deletes::remove_rows;
+use super::deletes::{remove_rows, small_files_at_once};
 use super::doubts::{Doubt, add_to};
 use super::fold::{self, Change, Folded, Prior, Ranks, Rules, Source, Version};
 use super::index::KeyIndex;
@@ -106,7 +107,7 @@ impl Round<'_> {
         {
             self.doubt_unidentified(&window.events[at]);
         }
-        self.drop_routed_tombstones(&window.events, keys, topic, &mut events).await?;
+        self.drop_routed_tombstones(window, keys, topic, &mut events).await?;
         let selected = order::select(&window.events, events, Hashes::Keys(keys), self.memory, self.has_rows());
         let mut order = self.with_overtaking_events(window, keys, topic, &selected).await?;
         self.keep_own_keys(window, &mut order)?;
@@ -224,12 +225,15 @@ impl Round<'_> {
             }
             return Ok(());
         };
+        let mut partitions = Vec::new();
         for (file, own) in by_partition(index, found) {
-            let (keys, entry) = (key_values(&own)?, &index.live.files[&file.slot].entry);
-            edit.added.push(
-                write_keys(table, &identity.columns, &keys, entry.partition_key.spec_id, entry.file.partition())
-                    .await?,
-            );
+            partitions.push((key_values(&own)?, &index.live.files[&file.slot].entry));
+        }
+        for partitions in partitions.chunks(small_files_at_once(table)) {
+            let writes = partitions.iter().map(|(keys, entry)| {
+                write_keys(table, &identity.columns, keys, entry.partition_key.spec_id, entry.file.partition())
+            });
+            edit.added.extend(try_join_all(Vec::from_iter(writes)).await?);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::history::{Found, LateEvents};
 use super::needed::Deletes;
-use super::order::{self, Selected};
+use super::order::{self, Barrier, Selected};
 use super::round::Round;
 use super::sources;
 use crate::change::{Event, Key, Op, RecordFormat};
@@ -60,7 +60,16 @@ impl Round<'_> {
         };
         let selection_of = |event: &Event| selected.get(&sources::name_of(self.memory, event));
         let (new, mut order) = (window.events.len(), order::join(&window.events, selected.values()));
-        let mut found = Vec::new();
+        // The events of source tables that this cut does not truncate, unless something earlier has removed their rows.
+        let is_kept = |event: &Event| {
+            let is_gone = || {
+                let memory = self.memory.get(&sources::name_of(self.memory, event));
+                memory.is_some_and(|memory| order::is_superseded(event, memory, true))
+            };
+            counts(event)
+                && selection_of(event).map_or_else(|| !is_gone(), |own| own.barriers.is_empty() && own.survives(event))
+        };
+        let (mut found, has_several) = (Vec::new(), sources::has_several(self.memory, topic));
         for own in selected.values() {
             let survives = |event: &Event| {
                 counts(event)
@@ -68,16 +77,25 @@ impl Round<'_> {
                     && own.survives(event)
             };
             found.extend(self.survivors(topic, own, survives).await?);
+            // Another source table's later events may have lost to a row that the truncate removes.
+            let is_late =
+                |barrier: &&Barrier| sources::of_topic(self.memory, topic).any(|(_, other)| barrier.is_late(other));
+            if let Some(barrier) =
+                own.barriers.last().filter(|_| has_several && deletes == Deletes::ByVersion).filter(is_late)
+            {
+                let is_later = |event: &Event| {
+                    !event.source_order().is_older_than(&barrier.source_order)
+                        && !barrier.removes(event)
+                        && is_kept(event)
+                };
+                found.extend(self.applied_since(topic, barrier, is_later).await?);
+            }
         }
         self.load_with_keys(window, keys, &found).await?;
         // A survivor's key may since have gone to another source table.
-        let has_several = sources::has_several(self.memory, topic);
         let survivors = (new..window.events.len()).filter(|_| has_several);
         let summary = summarize(&window.events, keys, &Vec::from_iter(late.iter().copied().chain(survivors)));
         if let Some(late) = summary.filter(|_| has_several || selected.values().all(|own| own.barriers.is_empty())) {
-            let is_kept = |event: &Event| {
-                counts(event) && selection_of(event).is_none_or(|own| own.barriers.is_empty() && own.survives(event))
-            };
             let found = self.history(topic).of_keys(late, deletes, is_kept).await?;
             self.load_with_keys(window, keys, &found).await?;
         }

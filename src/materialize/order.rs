@@ -80,18 +80,18 @@ pub struct Selected {
     has_key: bool,
 }
 
-impl Selected {
-    /// Whether a truncate or a snapshot that is remembered has removed the event's row.
-    fn is_superseded(&self, event: &Event) -> bool {
-        let is_truncated =
-            |truncate: SourceOrder| event.source_order().is_older_than(&truncate) && Safeguard::TruncateMemory.holds();
-        !matches!(event.op, Op::Tombstone | Op::Skipped)
-            && (self.memory.truncate.is_some_and(is_truncated)
-                || self.memory.snapshot.is_some_and(|snapshot| snapshots::supersedes(&snapshot, event, self.has_key)))
-    }
+/// Whether a truncate or a snapshot that is remembered has removed the event's row.
+pub fn is_superseded(event: &Event, memory: &FoldMemory, has_key: bool) -> bool {
+    let is_truncated =
+        |truncate: SourceOrder| event.source_order().is_older_than(&truncate) && Safeguard::TruncateMemory.holds();
+    !matches!(event.op, Op::Tombstone | Op::Skipped)
+        && (memory.truncate.is_some_and(is_truncated)
+            || memory.snapshot.is_some_and(|snapshot| snapshots::supersedes(&snapshot, event, has_key)))
+}
 
+impl Selected {
     pub fn survives(&self, event: &Event) -> bool {
-        !self.is_superseded(event) && !self.barriers.iter().any(|barrier| barrier.removes(event))
+        !is_superseded(event, &self.memory, self.has_key) && !self.barriers.iter().any(|barrier| barrier.removes(event))
     }
 
     /// The events that are older than an applied one, so their keys may have newer values already.
@@ -181,7 +181,7 @@ fn select_of_source(
         let is_known_truncate = event.op == Op::Truncate
             && source_order.position.is_some()
             && selected.memory.truncate == Some(source_order);
-        if is_replay || is_known_truncate || selected.is_superseded(event) {
+        if is_replay || is_known_truncate || is_superseded(event, &selected.memory, has_key) {
             continue;
         }
         if event.op == Op::Truncate {

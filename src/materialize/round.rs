@@ -11,7 +11,7 @@ use super::index_budget::IndexBudget;
 use super::key_bounds;
 use super::lineage::RowIds;
 use super::location::Location;
-use super::order::Selected;
+use super::order::{Barrier, Selected};
 use super::sources::{self, Memories};
 use super::transitions::Context;
 use crate::change::{Cause, Column, Event, Key, Offsets, SourceOrder};
@@ -204,11 +204,21 @@ impl<'a> Round<'a> {
         &self,
         topic: &str,
         selected: &Selected,
-        mut counts: impl FnMut(&Event) -> bool,
+        counts: impl FnMut(&Event) -> bool,
     ) -> Result<Found> {
         let Some(barrier) = selected.barriers.last().filter(|barrier| barrier.is_late(&selected.before)) else {
             return Ok(Found::new());
         };
+        self.applied_since(topic, barrier, counts).await
+    }
+
+    /// The applied events that count, from a little before a late truncate on.
+    pub async fn applied_since(
+        &self,
+        topic: &str,
+        barrier: &Barrier,
+        mut counts: impl FnMut(&Event) -> bool,
+    ) -> Result<Found> {
         if self.changelog.state()?.trimmed_ms >= Some(barrier.source_order.ts_ms) {
             return Err(Error::stop(
                 "a truncate arrived after newer changes that the changelog no longer holds; run `frazil rebuild`, and raise `changelog.retention` above the longest lag of a partition",

@@ -13,7 +13,7 @@ use crate::table::{FileReader, LiveFile, Selection, TableWriter, rewrite};
 
 impl Round<'_> {
     pub async fn all_rows(&mut self) -> Result<Touched> {
-        let files = self.index().await?.live.files.iter().filter(|(_, file)| file.live_rows() > 0);
+        let files = self.live().await?.files.iter().filter(|(_, file)| file.live_rows() > 0);
         Ok(files.map(|(slot, file)| (*slot, file.live_positions())).collect())
     }
 
@@ -26,7 +26,7 @@ impl Round<'_> {
     ) -> Result<Touched> {
         let (table, mut found) = (self.table, Touched::new());
         let Some(column) = self.columns.iter().find(|column| column.name == name) else { return Ok(found) };
-        let live = &self.index().await?.live;
+        let live = self.live().await?;
         for (slot, positions) in rows {
             let selection = Selection::Only(positions);
             let mut reader =

@@ -61,21 +61,21 @@ fn columns() -> [Column; 2] {
 pub struct Rebuild {
     table: Table,
     pub plan: Option<Plan>,
-    /// The plan's, by shard.
+    /// The plan's, by shard, unless the main table has since replaced a column that they wrote.
     pub parts: BTreeMap<u16, Part>,
 }
 
 impl Rebuild {
     pub async fn load(main: &Table) -> Result<Option<Self>> {
         let Some(table) = super::internal_table::load(main, &name_of(main)).await? else { return Ok(None) };
-        Self::read(table).await.map(Some)
+        Self::read(main, table).await.map(Some)
     }
 
     pub async fn load_or_create(main: &Table) -> Result<Self> {
-        Self::read(super::internal_table::load_or_create(main, &name_of(main), &columns(), KIND).await?).await
+        Self::read(main, super::internal_table::load_or_create(main, &name_of(main), &columns(), KIND).await?).await
     }
 
-    async fn read(table: Table) -> Result<Self> {
+    async fn read(main: &Table, table: Table) -> Result<Self> {
         let (mut plan, mut parts, columns) = (None::<Plan>, Vec::<Part>::new(), table.columns()?);
         for file in table.contents().await?.data() {
             let arrays = FileReader::open(&table, file, &columns, Selection::All).await?.collect().await?;
@@ -91,7 +91,10 @@ impl Rebuild {
                 }
             }
         }
-        parts.retain(|part| plan.as_ref().is_some_and(|plan| plan.id == part.plan));
+        parts.retain(|part| {
+            let schema = main.metadata().schema_by_id(part.schema_id);
+            plan.as_ref().is_some_and(|plan| plan.id == part.plan) && schema.is_some_and(|own| main.has_fields_of(own))
+        });
         Ok(Self { table, plan, parts: parts.into_iter().map(|part| (part.shard, part)).collect() })
     }
 

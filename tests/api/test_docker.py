@@ -18,7 +18,7 @@ DOCKER = CHECKOUT / "docker"
 MONITORING = DOCKER / "monitoring"
 COMPOSE = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
 MANIFESTS = {
-    each["kind"]: each
+    each["metadata"]["name"] if each["kind"] == "Job" else each["kind"]: each
     for path in sorted(DOCKER.glob("kubernetes/*.yaml"))
     for each in yaml.safe_load_all(path.read_text())
 }
@@ -144,14 +144,18 @@ def test_the_deployments_command_runs_and_answers_its_probes(kafka, frazil, star
     assert worker.call("GET", "/connectors") == []
 
 
-def test_each_pod_of_the_job_runs_its_command(shop):
-    shop.sync()
-    job = MANIFESTS["Job"]["spec"]
-    command, _, *flags = job["template"]["spec"]["containers"][0]["args"]
-    flags = [flag for flag in flags if not flag.startswith("--set=catalog.")]
-    for index in range(job["completions"] + 1):
-        own = [flag.replace("$(SHARD)", str(index)) for flag in flags]
-        shop.frazil.call(command, shop.table, *own, status=0 if index < job["completions"] else 2)
+def test_each_pod_of_the_jobs_runs_its_command(shop, kafka):
+    shop.publish_to(kafka)
+    shop.change()
+    for name in "rebuild", "rebuild-finish", "verify", "maintain":
+        job = MANIFESTS[f"frazil-{name}"]["spec"]
+        command, _, *flags = job["template"]["spec"]["containers"][0]["args"]
+        flags = [flag for flag in flags if not flag.startswith(("--set=catalog.", "--brokers", "--topics"))]
+        if "completions" in job:
+            assert f"--shard=$(SHARD)/{job['completions']}" in flags
+        for index in range(job.get("completions", 1)):
+            shop.frazil.call(command, shop.table, *(flag.replace("$(SHARD)", str(index)) for flag in flags))
+    shop.assert_exact()
 
 
 def test_prometheus_takes_its_settings_and_the_dashboards_queries(promtool, tmp_path):

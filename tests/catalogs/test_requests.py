@@ -61,6 +61,23 @@ def test_the_files_of_several_partitions_are_written_together_and_indexed_togeth
     assert sum(is_for_a_data_file(request, "GET") for request in gate.requests()) == PARTITIONS
 
 
+def test_the_equality_deletes_of_several_partitions_are_written_together(shop, gate):
+    shop.frazil.configure(defaults={"deletes": "equality"})
+    shop.send(shop.orders.snapshot(200))
+    shop.run()
+    barrier = threading.Barrier(PARTITIONS, timeout=20)
+
+    def layer(request, onward):
+        if request.method == "PUT" and request.path.endswith("-deletes.parquet"):
+            barrier.wait()
+        return onward(request)
+
+    gate.layers = [layer]
+    shop.change(200)
+    shop.run()
+    assert sum(request.path.endswith("-deletes.parquet") for request in gate.requests()) == PARTITIONS
+
+
 @pytest.mark.parametrize("suffix", [".parquet", "-m0.avro"])
 def test_one_refused_file_among_those_written_together_fails_the_commit(shop, gate, suffix):
     shop.sync()

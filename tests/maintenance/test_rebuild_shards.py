@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from bed.frazil import FORMATS
@@ -15,6 +16,7 @@ from bed.process import Process
 from bed.sources import corpus
 from bed.stream.debezium import PLACEHOLDER, Table, snapshot
 from bed.stream.dump import Record
+from bed.stream.schemas import LONG, STRING
 from bed.tables.stored import DATA
 
 CASES = [path.parent for path in sorted((Path(__file__).parents[1] / "cases").glob("*/case.json"))]
@@ -151,6 +153,75 @@ def test_an_append_table_is_split_by_its_rows_and_a_bad_record_is_one_dead_lette
     assert [row["id"] for row in sink.rows()] == sorted(n % 20 for n in range(50))
     assert len(sink.arrow(DEAD_LETTERS)) == 1
     in_shards(sink.frazil, "verify", ITEMS, 3, "--from-file", sink.dump)
+
+
+@pytest.mark.parametrize("lacking", [1, 2, 3, 4])
+def test_a_row_that_a_snapshot_has_removed_stays_gone_whichever_shard_had_it(sink, source, lacking):
+    sink.set(resnapshot="replace")
+    first, late = snapshot(source, dict.fromkeys(range(1, 5), "a")), source.update(id=lacking, v="old", partition=1)
+    left = {id: "b" for id in range(1, 5) if id != lacking}
+    sink.write(first, source.read_all(*({"id": id, "v": v} for id, v in left.items())))
+    in_shards(sink.frazil, "rebuild", ITEMS, 2, "--from-file", sink.dump)
+    finish(sink)
+    sink.feed(late)
+    assert sink.column("v") == left
+
+
+def test_after_a_refusal_the_shards_take_a_new_cut(sink, source):
+    sink.write(source.update(id=1, v=PLACEHOLDER))
+    failed = in_shards(sink.frazil, "rebuild", ITEMS, 2, "--from-file", sink.dump, status=None)
+    assert_mentions("".join(done.stderr for done in failed), "unavailable_value", "all shards must run again")
+    sink.write(source.read_all({"id": 1, "v": "a"}))
+    for index in range(2):
+        shard(sink, f"{index}/2", "--set=defaults.resnapshot=replace")
+    finish(sink)
+    assert sink.column("v") == {1: "a"}
+
+
+@pytest.mark.parametrize("widens", ["a key", "an appended column"])
+def test_a_first_load_follows_a_type_that_widens_after_its_first_records(sink, widens):
+    if widens == "a key":
+        source, last = Table(), 2**40
+        records = [source.insert(id=id) for id in range(150)]
+        source.columns["id"] = LONG
+        records.append(source.insert(id=last))
+    else:
+        last = 150.5
+        records = [Record("shop.public.items", None, {"id": id}) for id in [*range(150), last]]
+    sink.write(records)
+    in_shards(sink.frazil, "rebuild", ITEMS, 2, "--from-file", sink.dump)
+    # A shard that wrote its rows before the other widened the column to another type writes them again.
+    in_shards(sink.frazil, "rebuild", ITEMS, 2, "--from-file", sink.dump)
+    finish(sink)
+    assert [row["id"] for row in sink.rows()] == [*range(150), last]
+
+
+def test_a_purge_reaches_the_files_of_a_first_load(sink, items):
+    source = Table({"v": STRING, "secret": STRING})
+    sink.write(source.insert(id=id, v="a", secret="hidden") for id in range(9))
+    in_shards(sink.frazil, "rebuild", ITEMS, 2, "--from-file", sink.dump)
+    assert any(path.suffix == ".parquet" for path in items.on_disk())
+    sink.set(exclude=["secret"])
+    sink.frazil.call("purge", ITEMS)
+    assert not any(b"hidden" in path.read_bytes() or path.suffix == ".parquet" for path in items.on_disk())
+    assert_mentions(finish(sink, status=1), "other table settings")
+
+
+def test_a_shard_that_a_purge_overtakes_does_not_bring_the_column_back(sink, items):
+    source = Table({"v": STRING, "secret": STRING}, schemas=False)
+    sink.feed(source.read_all({"id": 0, "secret": "hidden"}))
+    sink.write(source.insert(id=id, secret="hidden") for id in range(1, 30_000))
+    command = sink.frazil.command("rebuild", ITEMS, "--from-file", sink.dump, "--shard=0/2")
+    with Process(command, sink.frazil.directory / "shard.log") as process:
+        process.wait_until(lambda: list(sink.frazil.state_dir.glob("refold-*/catalog.db")), "its copy")
+        process.popen.send_signal(signal.SIGSTOP)
+        sink.set(exclude=["secret"])
+        sink.frazil.call("purge", ITEMS)
+        process.popen.send_signal(signal.SIGCONT)
+        assert process.wait() == 1
+        assert_mentions(process.output(), "settings have changed")
+    assert "secret" not in sink.types()
+    assert not any("secret" in pq.read_schema(path).names for path in items.on_disk() if path.suffix == ".parquet")
 
 
 def test_changes_that_span_shards_are_refused(sink, source):

@@ -9,6 +9,7 @@ import pytest
 
 from bed.readers import read_duckdb
 from bed.stream.debezium import Table
+from bed.stream.dump import Record
 from bed.stream.schemas import INT, STRING
 from bed.tables.stored import COMPACT, DATA, local
 
@@ -146,3 +147,10 @@ def test_without_an_index_only_the_files_whose_bounds_fit_are_read(sink, items, 
     sink.feed([source.update(id=key(number), v="new") for number in (21, 12, 30)])
     expected = dict.fromkeys((10, 11, 31, 32), "old") | dict.fromkeys((12, 20, 21, 25, 30), "new")
     assert sink.column("v") == {key(number): v for number, v in expected.items()}
+
+
+def test_a_cut_without_events_needs_no_file(sink, source):
+    sink.set(order_by="v")
+    sink.feed(source.insert(id=1, v="a"))
+    sink.feed(Record(source.topic, None, None))
+    assert (sink.column("v"), sink.offsets()) == ({1: "a"}, {0: 2})

@@ -41,6 +41,13 @@ def test_the_command_answers_once_and_the_answer_outlasts_a_rebuild(sink, table,
     sink.wait("missing_rows", table.read_all(*rows("5")))
 
 
+def test_a_rebuild_that_accepts_missing_rows_ends_the_wait(sink, table):
+    wait(sink, table)
+    rebuild(sink, "--accept-loss")
+    sink.feed(table.insert(id=6, v="a"))
+    assert ids(sink) == "12356"
+
+
 def test_a_snapshot_whose_start_the_changelog_has_lost_needs_another(sink, table, items):
     sink.set(resnapshot="replace")
     sink.feed(table.read_all(*rows("123")))

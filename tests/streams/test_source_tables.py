@@ -54,6 +54,29 @@ def test_a_late_truncate_spares_a_key_that_has_since_gone_to_another_table(sink,
     assert sink.column("v") == {2: None, 3: "moved"}
 
 
+@pytest.mark.parametrize("late", ["truncate", "changes"])
+def test_late_events_bring_back_no_row_that_another_table_has_truncated(sink, late):
+    shards = Shards(("id",), "east", "west")
+    old = [shards["east"].insert(id=1, partition=1), shards["west"].insert(id=2, partition=1)]
+    truncate, partition = shards["east"].truncate(), int(late == "truncate")
+    changes = [shards["east"].insert(id=3, partition=partition), shards["east"].delete(id=3, partition=partition)]
+    newer = [shards["west"].insert(id=3, partition=1), shards["west"].truncate(partition=1)]
+    newer.append(shards["east"].insert(id=4, partition=1))
+    sink.feed(old, changes if late == "truncate" else truncate, newer)
+    sink.feed(truncate if late == "truncate" else changes)
+    assert sink.column("v").keys() == {4}
+
+
+def test_a_late_truncate_lets_in_the_later_row_that_its_own_had_outranked(sink):
+    sink.set(order_by="v")
+    shards = Shards(("id",), "east", "west")
+    old = [shards["east"].insert(id=1, v="9", partition=1), shards["west"].insert(id=2, v="5", partition=1)]
+    truncate = shards["east"].truncate()
+    sink.feed(old, shards["west"].insert(id=1, v="1", partition=1))
+    sink.feed(truncate)
+    assert sink.column("v") == {1: "1", 2: "5"}
+
+
 def test_a_truncated_row_outranks_no_later_one(sink, feed):
     sink.set(order_by="v")
     shards = Shards(("id",), "east", "west")

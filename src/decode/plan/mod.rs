@@ -186,9 +186,9 @@ impl Plan {
         self.column(&name, Some(&Shape::plain(ColumnType::Int)), options)
     }
 
-    /// False while a later value may still show how a column's values are written.
-    pub fn is_settled(&self) -> bool {
-        self.builders.iter().all(Builder::is_settled)
+    /// Rises whenever a value adds a column, or shows how a column's values are written.
+    pub fn learnt(&self) -> usize {
+        self.columns.len() + self.builders.iter().map(Builder::known_decimals).sum::<usize>()
     }
 
     /// For another thread, which would otherwise count its events' references to the same source schemas.
