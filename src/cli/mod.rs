@@ -6,6 +6,7 @@
 //! The exit status is 0 on success, 2 for a wrong flag or setting, and 1 for any other failure, a panic included.
 
 mod admin;
+mod allocator;
 mod args;
 mod convert;
 mod demo;
@@ -73,7 +74,9 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Demo => demo::demo(&common, run::on_signal()?).await,
         Command::Run { job, until_idle, .. } => {
             let (dump, shutdown) = (job.flags.from_file.as_deref(), run::on_signal()?);
-            run::run_with_api(common.config(&job)?, dump, until_idle, shutdown.clone()).await?;
+            let config = common.config(&job)?;
+            allocator::fit_to(config.memory_limit);
+            run::run_with_api(config, dump, until_idle, shutdown.clone()).await?;
             if shutdown.is_cancelled() && (until_idle || dump.is_some()) {
                 return Err(Error::stop("interrupted before the end; the next run goes on from what is stored"));
             }

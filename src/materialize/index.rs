@@ -17,7 +17,7 @@ use crate::change::{Column, Key, hash_keys, hash_rows};
 use crate::config::TableSettings;
 use crate::error::{ErrorKind, Result};
 use crate::table::{
-    Contents, Entry, FileReader, Landed, LiveFile, LiveRows, NewFile, Slot, Table, Written, runs_to_open,
+    Contents, Entry, FileReader, Landed, LiveFile, LiveRows, NAME_MAPPING, NewFile, Slot, Table, Written, runs_to_open,
 };
 
 /// The columns that tell a table's rows apart.
@@ -75,7 +75,7 @@ pub struct KeyIndex {
 
 /// A saved run serves only an index whose keys are read and hashed in the same way.
 fn scope_of(table: &Table, identity: &Identity) -> Key {
-    let (uuid, mapping) = (table.metadata().uuid(), table.metadata().properties().get("schema.name-mapping.default"));
+    let (uuid, mapping) = (table.metadata().uuid(), table.metadata().properties().get(NAME_MAPPING));
     let ids = identity.columns.iter().map(|column| column.id);
     let types: Vec<_> = ids.map(|id| Some((id, &table.schema().field_by_id(id?)?.field_type))).collect();
     let scope = serde_json::json!([uuid.to_string(), identity.is_key, types, mapping]);

@@ -22,6 +22,9 @@ const CONCURRENT_FLUSHES: usize = 8;
 /// A table that has just been loaded holds all its snapshots.
 const CONCURRENT_LOADS: usize = 16;
 
+/// A compaction's upload holds three parts of 5 MiB, which no share counts.
+const LIMIT_PER_COMPACTION: usize = 128 << 20;
+
 /// The records that one thread decodes at a time, during a backlog.
 pub const DECODE_PART_BYTES: usize = 2 << 20;
 
@@ -58,7 +61,9 @@ impl Budget {
             buffered: AtomicUsize::new(0),
             buffering: AtomicUsize::new(0),
             cut_permits: Semaphore::new(config.concurrency),
-            maintenance_permits: Semaphore::new((config.concurrency / 2).max(1)),
+            maintenance_permits: Semaphore::new(
+                (config.concurrency / 2).min(config.memory_limit / LIMIT_PER_COMPACTION).max(1),
+            ),
             flushes: Semaphore::new(CONCURRENT_FLUSHES),
             loads: Semaphore::new(CONCURRENT_LOADS),
             indexes: Arc::new(IndexBudget::new(shares.indexes, config.state_dir.clone())),

@@ -13,6 +13,8 @@ use crate::change::time::Unit;
 use crate::change::{Column, ColumnType, FIELD_ID, cast, repeat, value_of};
 use crate::error::Result;
 
+pub const NAME_MAPPING: &str = "schema.name-mapping.default";
+
 pub struct FieldMapping {
     schema: SchemaRef,
     /// Each field id's names. None for a file that has ids, as all do that were not imported into the table.
@@ -27,7 +29,7 @@ impl FieldMapping {
             field.fields().iter().for_each(|child| add(child, names));
         }
         let names = (!fields.iter().any(|field| field.metadata().contains_key(FIELD_ID))).then(|| {
-            let (json, mut names) = (table.metadata().properties().get("schema.name-mapping.default"), HashMap::new());
+            let (json, mut names) = (table.metadata().properties().get(NAME_MAPPING), HashMap::new());
             let mapping = json.and_then(|json| serde_json::from_str::<NameMapping>(json).ok());
             mapping.iter().flat_map(NameMapping::fields).for_each(|field| add(field, &mut names));
             names

@@ -43,6 +43,7 @@ use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
 #[cfg(feature = "floor")]
 pub use self::encoding::usual_properties;
+pub use self::field_mapping::NAME_MAPPING;
 pub use self::file_list::FileList;
 pub use self::live::{LiveFile, LiveRows, Slot};
 use self::manifests::ManifestCache;

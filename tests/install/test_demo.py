@@ -42,7 +42,14 @@ def test_the_binary_brings_its_allocators_settings(frazil):
     frazil.env = {"MALLOC_CONF": "stats_print:true"}
     settings = frazil.call("status").stderr
     assert "opt.narenas: 1\n" in settings
-    assert "opt.dirty_decay_ms: 5000 " in settings
+    assert "opt.dirty_decay_ms: 500 " in settings
+
+
+@pytest.mark.parametrize(("limit", "kept_ms"), [("512MiB", 500), ("1GiB", 5000)])
+def test_a_run_keeps_freed_pages_for_longer_where_its_limit_leaves_room(sink, source, limit, kept_ms):
+    sink.configure(memory={"limit": limit})
+    log = sink.frazil.run("--from-file", sink.write(source.insert(id=1)), "--log=debug").stderr
+    assert f"keeps freed pages for Ok({kept_ms}) ms" in log
 
 
 def from_checkout(_scratch, _target):
