@@ -75,7 +75,9 @@ def test_a_full_state_directory_while_the_index_spills(kafka, frazil, small_disk
         accounts.update(1000)
         worker.wait_until(lambda: f"cannot spill to {frazil.state_dir}" in worker.output(), "the cause in the log")
         assert disk.cause in worker.output()
-        shown = health(frazil, accounts.table)
+        # It may have no room to say that it is stuck, but what it said before must not stand. Until the updates it
+        # can go on, since inserts of rising ids need no earlier file's keys.
+        worker.wait_until(lambda: health(frazil, accounts.table)[0] != "running", "the table to show trouble")
 
         disk.free(worker)
         accounts.update(1000)
@@ -84,5 +86,3 @@ def test_a_full_state_directory_while_the_index_spills(kafka, frazil, small_disk
         worker.wait_until(lambda: health(frazil, accounts.table) == ("running", None), "the table to show as running")
         assert worker.stop() == 0, worker.output()
     accounts.assert_equal(read_pyiceberg(frazil.location(accounts.table)))
-    # The worker may have had no room to say that it was stuck, but what it said before must not stand.
-    assert shown[0] != "running"

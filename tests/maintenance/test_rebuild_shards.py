@@ -12,7 +12,7 @@ import pytest
 from bed.frazil import FORMATS
 from bed.jobs.load import under_load
 from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions, rebuild
-from bed.process import Process
+from bed.process import Process, wait_until
 from bed.sources import corpus
 from bed.stream.debezium import PLACEHOLDER, Table, snapshot
 from bed.stream.dump import Record
@@ -210,10 +210,10 @@ def test_a_purge_reaches_the_files_of_a_first_load(sink, items):
 def test_a_shard_that_a_purge_overtakes_does_not_bring_the_column_back(sink, items):
     source = Table({"v": STRING, "secret": STRING}, schemas=False)
     sink.feed(source.read_all({"id": 0, "secret": "hidden"}))
-    sink.write(source.insert(id=id, secret="hidden") for id in range(1, 30_000))
+    sink.write(source.insert(id=id, secret="hidden") for id in range(1, 100_000))
     command = sink.frazil.command("rebuild", ITEMS, "--from-file", sink.dump, "--shard=0/2")
     with Process(command, sink.frazil.directory / "shard.log") as process:
-        process.wait_until(lambda: list(sink.frazil.state_dir.glob("refold-*/catalog.db")), "its copy")
+        wait_until(lambda: list(sink.frazil.state_dir.glob("refold-*/catalog.db")), "its copy", 30, pause=0.001)
         process.popen.send_signal(signal.SIGSTOP)
         sink.set(exclude=["secret"])
         sink.frazil.call("purge", ITEMS)
