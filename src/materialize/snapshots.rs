@@ -25,8 +25,11 @@ fn is_row(event: &Event, has_key: bool) -> bool {
 fn begins_another(event: &Event, known: &SnapshotMemory, circumstances: Circumstances) -> bool {
     let (ts_ms, has_moved) = (event.source_order().ts_ms, known.source_order.position != event.position);
     let is_second_first = event.snapshot == SnapshotMark::First && known.begun;
+    // The end that this partition had last may be that of a snapshot before `known`. Format 1 did not store the places.
+    let has_ended_here =
+        known.first.is_none() || known.end.is_some_and(|(partition, ..)| partition == event.at.partition);
     match known.end {
-        _ if !circumstances.has_key => has_moved || is_second_first || circumstances.is_after_end,
+        _ if !circumstances.has_key => has_moved || is_second_first || (circumstances.is_after_end && has_ended_here),
         // MongoDB's rows each have their own time, and none is marked as the first.
         Some((.., end_ms)) => ts_ms > end_ms || (has_moved && (is_second_first || circumstances.is_after_end)),
         None if known.latest.is_some() && event.snapshot != SnapshotMark::First => {

@@ -41,6 +41,15 @@ def test_the_command_answers_once_and_the_answer_outlasts_a_rebuild(sink, table,
     sink.wait("missing_rows", table.read_all(*rows("5")))
 
 
+def test_a_snapshot_is_one_although_the_one_before_ended_in_another_partition(sink, table, feed):
+    sink.set(resnapshot="replace")
+    first = table.read_all(*rows("12"), partitions=2)
+    table.advance()
+    marks = [("first", 2), ("true", 1), ("last", 0)]
+    feed(first, [table.read(mark, partition, **row) for (mark, partition), row in zip(marks, rows("234"), strict=True)])
+    assert ids(sink) == "234"
+
+
 def test_a_rebuild_that_accepts_missing_rows_ends_the_wait(sink, table):
     wait(sink, table)
     rebuild(sink, "--accept-loss")
