@@ -1,18 +1,15 @@
 //! Writes a refolded copy's rows as files of the main table, and swaps such files in with one commit.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use async_trait::async_trait;
 use iceberg::spec::SchemaRef;
 
 use crate::change::conform;
 use crate::error::{Error, Result};
-use crate::retry::Retries;
 use crate::table::evolve::Evolution;
 use crate::table::state::State;
-use crate::table::{
-    Altered, Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, fits_no_type, profile, rewrite,
-};
+use crate::table::{AlterAttempts, Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, profile, rewrite};
 use crate::{changelog, stored_state};
 
 fn columns_changed() -> Error {
@@ -30,20 +27,16 @@ pub fn epoch_of(table: &Table) -> u32 {
 
 /// Gives `main` the columns that the copy has gained.
 async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
-    let (mut retries, mut inexact) = (Retries::for_conflicts(), BTreeSet::new());
+    let mut attempts = AlterAttempts::default();
     loop {
         let (settings, mut key) = (main.settings().clone(), profile::identifier_names(main.metadata()));
         key.retain(|_| key_property(copy) == key_property(main));
         let mut evolution = Evolution::new(main.columns()?, &settings.renamed);
-        evolution.widen_for(&copy.columns()?, &inexact)?;
-        match main.alter(&evolution, &settings, &|name| !key.iter().any(|own| own == name)).await? {
-            Altered::Done => return Ok(()),
-            Altered::Inexact(column) if inexact.insert(column.clone()) => {}
-            Altered::Inexact(column) => return Err(fits_no_type(&column)),
-            // Shards add the same columns at about the same time.
-            Altered::Conflict => retries.after_conflict().await?,
+        evolution.widen_for(&copy.columns()?, &attempts.inexact)?;
+        let altered = main.alter(&evolution, &settings, &|name| !key.iter().any(|own| own == name)).await?;
+        if attempts.conclude(altered, main).await? {
+            return Ok(());
         }
-        main.refresh().await?;
     }
 }
 

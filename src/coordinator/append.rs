@@ -10,10 +10,9 @@ use crate::change::{Cause, ChangeBatch, Column, TypeSource, conform};
 use crate::changelog::{CachedFile, cached_file};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
-use crate::retry::Retries;
 use crate::table::evolve::Evolution;
 use crate::table::profile::CHANGELOG_OF;
-use crate::table::{Altered, Contents, Edit, NewFile, Table, TableWriter, fits_no_type, rewrite};
+use crate::table::{AlterAttempts, Contents, Edit, NewFile, Table, TableWriter, rewrite};
 
 /// The schema evolution that fits as many of `batches` as it can, with the index and error of the first that does not.
 pub fn evolve_for<'a>(
@@ -36,10 +35,11 @@ fn rows(batch: &ChangeBatch) -> usize {
 
 /// Evolves the table's schema to hold the batches, and returns them converted to its columns.
 async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch]) -> Result<Vec<Vec<ArrayRef>>> {
-    let (mut inexact, mut retries) = (BTreeSet::new(), Retries::for_conflicts());
+    let mut attempts = AlterAttempts::default();
     loop {
+        let inexact = &mut attempts.inexact;
         let (evolution, refusal) =
-            evolve_for(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), &inexact);
+            evolve_for(table.columns()?, settings, batches.iter().map(|batch| batch.columns.as_slice()), inexact);
         if let Some((_, error)) = refusal {
             // It fitted a moment ago, so another worker has changed the schema: start again, and stop at the right
             // record.
@@ -71,20 +71,13 @@ async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch
                 .position(|column| column.name == name)
                 .is_some_and(|at| converted.iter().any(|arrays| arrays[at].null_count() > 0))
         };
-        match table.alter(&evolution, settings, &has_nulls).await? {
+        let altered = table.alter(&evolution, settings, &has_nulls).await?;
+        if attempts.conclude(altered, table).await? {
             // Someone else's change can arrive with the answer to ours.
-            Altered::Done => {
-                return converted
-                    .iter()
-                    .map(|arrays| conform(&evolution.columns, arrays, &table.columns()?, arrays[0].len()))
-                    .collect();
-            }
-            Altered::Inexact(column) if inexact.insert(column.clone()) => {}
-            Altered::Inexact(column) => return Err(fits_no_type(&column)),
-            Altered::Conflict => {
-                retries.after_conflict().await?;
-                table.refresh().await?;
-            }
+            return converted
+                .iter()
+                .map(|arrays| conform(&evolution.columns, arrays, &table.columns()?, arrays[0].len()))
+                .collect();
         }
     }
 }

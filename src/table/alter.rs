@@ -1,6 +1,6 @@
 //! Carries out a change of columns: in the metadata where Iceberg allows it, and otherwise by rewriting the files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use iceberg::spec::Schema;
 
@@ -13,6 +13,7 @@ use crate::change::schema::{SchemaBuilder, can_identify};
 use crate::change::{Column, ColumnType};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
+use crate::retry::Retries;
 
 #[must_use]
 pub enum Altered {
@@ -21,6 +22,36 @@ pub enum Altered {
     Conflict,
     /// This inferred column has a whole number that a double cannot hold: decide again, with it marked as inexact.
     Inexact(String),
+}
+
+/// What a caller that repeats [`Table::alter`] carries from one attempt to the next.
+pub struct AlterAttempts {
+    /// The columns that the next evolution must treat as inexact.
+    pub inexact: BTreeSet<String>,
+    retries: Retries,
+}
+
+impl Default for AlterAttempts {
+    fn default() -> Self {
+        Self { inexact: BTreeSet::new(), retries: Retries::for_conflicts() }
+    }
+}
+
+impl AlterAttempts {
+    /// Returns whether the change is done. If it is not, this prepares the next attempt.
+    pub async fn conclude(&mut self, altered: Altered, table: &mut Table) -> Result<bool> {
+        match altered {
+            Altered::Done => return Ok(true),
+            Altered::Inexact(column) if self.inexact.insert(column.clone()) => {}
+            Altered::Inexact(column) => return Err(fits_no_type(&column)),
+            // Workers and shards add the same columns at about the same time.
+            Altered::Conflict => {
+                self.retries.after_conflict().await?;
+                table.refresh().await?;
+            }
+        }
+        Ok(false)
+    }
 }
 
 /// For a column that still fails to convert after it was marked as inexact.

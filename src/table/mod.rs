@@ -37,7 +37,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{FormatVersion, SchemaRef, SnapshotRef, TableMetadata};
 
-pub use self::alter::{Altered, check_version, fits_no_type};
+pub use self::alter::{AlterAttempts, Altered, check_version, fits_no_type};
 pub use self::commit::{Change, Landed, Writer};
 use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
