@@ -11,7 +11,6 @@ use crate::clock;
 use crate::config::{CatalogKind, Config, Mode, TableName};
 use crate::connect::try_takeover;
 use crate::coordinator::{Coordinator, exclusion, setup};
-use crate::decode::Decoder;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, route_topics};
 use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics, find_topics};
@@ -75,15 +74,6 @@ struct Checker {
 }
 
 impl Checker {
-    /// None for one of Debezium's own topics.
-    async fn decode(&self, coordinator: &Coordinator, topic: &Arc<str>) -> Result<Option<Decoder>> {
-        let mut decoder = Decoder::new(coordinator.decoder_options()?);
-        let sample =
-            Sample { sampler: self.input.sampler(), registry: self.registry.as_ref(), skips_bad_records: false };
-        sample.decode(&mut decoder, topic, &self.topics[topic]).await?;
-        Ok((!decoder.is_control()).then_some(decoder))
-    }
-
     /// None where a run would take over from no Kafka Connect sink.
     async fn takeover(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Option<Result<((), String)>> {
         let Input::Kafka(cluster) = &self.input else { return None };
@@ -98,10 +88,13 @@ impl Checker {
         let (settings, from, mut batches) =
             (coordinator.settings(), topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "), Vec::new());
         let mut seen = BTreeSet::new();
+        let sample =
+            Sample { sampler: self.input.sampler(), registry: self.registry.as_ref(), skips_bad_records: false };
         for topic in topics {
-            let Some(mut decoder) = self.decode(&coordinator, topic).await? else {
+            let mut decoder = sample.decode(&coordinator, topic, &self.topics[topic]).await?;
+            if decoder.is_control() {
                 return Ok(((), format!("none; {from} is one of Debezium's own topics")));
-            };
+            }
             batches.extend(decoder.take()?.0);
             seen.extend(decoder.source_columns().iter().cloned());
         }

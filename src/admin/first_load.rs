@@ -7,7 +7,6 @@ use super::sample::Sample;
 use crate::catalog::{self, Access};
 use crate::config::{Config, TableName};
 use crate::coordinator::Coordinator;
-use crate::decode::Decoder;
 use crate::error::{Error, Result};
 use crate::pipeline::route_topics;
 use crate::source::{Input, Registry};
@@ -33,8 +32,7 @@ pub async fn create_if_missing(config: &Config, text: &str, dump: Option<&Path>)
     let (sample, mut batches) =
         (Sample { sampler: source, registry: registry.as_ref(), skips_bad_records }, Vec::new());
     for topic in &topics {
-        let mut decoder = Decoder::new(coordinator.decoder_options()?);
-        sample.decode(&mut decoder, topic, &view.topics[topic]).await?;
+        let mut decoder = sample.decode(&coordinator, topic, &view.topics[topic]).await?;
         batches.extend(decoder.take()?.0);
     }
     coordinator.establish(&batches).await?;

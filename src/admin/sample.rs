@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::change::TopicPartition;
+use crate::coordinator::Coordinator;
 use crate::decode::{Decoder, Fault};
 use crate::error::{Error, Result};
 use crate::source::{Registry, Sampler, Topic};
@@ -16,9 +17,11 @@ pub struct Sample<'a> {
 }
 
 impl Sample<'_> {
-    pub async fn decode(&self, decoder: &mut Decoder, name: &Arc<str>, topic: &Topic) -> Result<()> {
+    /// Returns a decoder for the coordinator's table, which holds the records.
+    pub async fn decode(&self, coordinator: &Coordinator, name: &Arc<str>, topic: &Topic) -> Result<Decoder> {
+        let mut decoder = Decoder::new(coordinator.decoder_options()?);
         let Some((&partition, held)) = topic.partitions.iter().find(|(_, held)| !held.is_empty()) else {
-            return Ok(());
+            return Ok(decoder);
         };
         let at = TopicPartition { topic: name.clone(), partition };
         for record in self.sampler.sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
@@ -39,6 +42,6 @@ impl Sample<'_> {
                 return Err(Error::stop(format!("{at} offset {}: {cause}", record.offset)));
             }
         }
-        Ok(())
+        Ok(decoder)
     }
 }
