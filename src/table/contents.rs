@@ -35,7 +35,7 @@ impl Table {
         let load = |manifest: ManifestFile| async move {
             let entries = match known.get(&(manifest.manifest_path.clone(), manifest.first_row_id)) {
                 Some(entries) => entries.clone(),
-                None => inherit(&manifest, self.manifest_entries(&manifest).await?),
+                None => inherit(&manifest, self.manifest_entries(&manifest.manifest_path).await?),
             };
             Ok::<_, Error>((manifest, entries))
         };
@@ -64,19 +64,19 @@ impl Table {
             .map(|(_, entries)| entries.clone());
         let entries = match cached {
             Some(entries) => entries,
-            None => inherit(manifest, self.manifest_entries(manifest).await?),
+            None => inherit(manifest, self.manifest_entries(&manifest.manifest_path).await?),
         };
         Ok(entries.iter().map(|entry| entry.path().to_owned()).collect())
     }
 
     /// Every entry, those of deleted files too.
-    pub async fn manifest_entries(&self, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
-        let bytes = self.store().read(&manifest.manifest_path).await?;
-        parse_entries(&bytes).map_err(|error| error.at(&manifest.manifest_path))
+    pub async fn manifest_entries(&self, path: &str) -> Result<Vec<ManifestEntry>> {
+        let bytes = self.store().read(path).await?;
+        parse_entries(&bytes).map_err(|error| error.at(path))
     }
 }
 
-pub fn parse_entries(manifest: &Bytes) -> Result<Vec<ManifestEntry>> {
+fn parse_entries(manifest: &Bytes) -> Result<Vec<ManifestEntry>> {
     // The simulation would spend half of its time parsing the same bytes again.
     #[cfg(test)]
     thread_local!(static PARSED: std::cell::RefCell<HashMap<Bytes, Vec<ManifestEntry>>> = Default::default());

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::Table;
-use super::contents::parse_entries;
 use super::edit::{Edit, NewFile};
 use super::manifest_writer::ManifestWriter;
 use super::manifests::Contents;
@@ -35,7 +34,7 @@ impl FileList {
     pub async fn read(&self, table: &Table) -> Result<Vec<NewFile>> {
         let (mut files, started_ms) = (Vec::new(), self.started_ms);
         for (path, spec_id) in &self.manifests {
-            let entries = parse_entries(&table.store().read(path).await?).map_err(|error| error.at(path))?.into_iter();
+            let entries = table.manifest_entries(path).await?.into_iter();
             files.extend(entries.map(|own| NewFile {
                 file: own.data_file,
                 spec_id: *spec_id,

@@ -236,7 +236,7 @@ impl ManifestWriter<'_> {
             let entries = if before.first_row_id == manifest.first_row_id {
                 entries.clone()
             } else {
-                inherit(&manifest, self.table.manifest_entries(&manifest).await?)
+                inherit(&manifest, self.table.manifest_entries(&manifest.manifest_path).await?)
             };
             manifests.push((manifest, entries));
         }
