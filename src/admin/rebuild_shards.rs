@@ -202,6 +202,7 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)>
     }
     let state =
         State { topic_ids: plan.topic_ids, ..merged(stored.parts.values().map(|own| own.state.clone()), &plan.cut) };
+    // A running sink may change the key before the commit, which must then restore the one that the shards folded by.
     let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
     let rebuilt =
         own.commit(config, Swap { files, state, written_with, properties, planned_in: Some(plan.epoch) }).await?;
