@@ -44,14 +44,17 @@ impl Round<'_> {
             }
         }
         let mut stored = HashMap::new();
-        let found = if draft.cleared { Vec::new() } else { self.index_for(window).await?.find(keys)? };
+        if draft.cleared {
+            return Ok(Some(Ranks { events, stored }));
+        }
+        let (table, identity) = (self.table, self.identity);
+        let index = self.index_for(window).await?;
+        let found = index.find(keys)?;
         // A row that a truncate removes outranks nothing.
         let keys: Vec<Key> =
             found.into_iter().filter(|(_, row)| !draft.removes(*row)).map(|(at, _)| keys[at]).collect();
         if !keys.is_empty() {
-            let (table, identity) = (self.table, self.identity);
-            let (batches, places) =
-                Stored::Indexed(self.index_for(window).await?).read(table, identity, &keys, &[column]).await?;
+            let (batches, places) = Stored::Indexed(index).read(table, identity, &keys, &[column]).await?;
             let ranks: Vec<Vec<Option<Vec<u8>>>> =
                 batches.iter().map(|arrays| encode(&arrays[0])).collect::<Result<_>>()?;
             stored.extend(places.into_iter().filter_map(|(key, (batch, row))| Some((key, ranks[batch][row].clone()?))));
