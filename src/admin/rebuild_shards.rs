@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::first_load::create_if_missing;
 use super::rebuild::{RebuildRequest, Rebuilding};
-use super::refold::{Refold, row_shard};
+use super::refold::{Refold, check_can_split, row_shard};
 use super::swap::{Swap, epoch_of, key_property, write_rows};
 use super::verify::missing_files;
 use crate::change::schema::columns_of;
@@ -95,7 +95,8 @@ pub async fn rebuild_shard(
 ) -> Result<(Table, Option<u64>)> {
     create_if_missing(config, request.table, request.dump).await?;
     let mut own = Rebuilding::open(config, request.table).await?;
-    row_shard(shard, &own.main.columns()?, &own.main, &own.profile)?;
+    // A shard that cannot run must not store a plan.
+    check_can_split(shard, &own.main, &own.profile)?;
     let rules = profile::rules(own.main.metadata())?;
     let mut refold = Refold::new(config, &own.main, &own.profile)?;
     let (mut input, mut view) = refold.open_source(request.dump).await?;

@@ -43,10 +43,10 @@ pub fn remove_abandoned(state_dir: &Path) {
     }
 }
 
-/// The rows of `main` that are a shard's, by their values in `columns`. None if that is all of them.
-pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profile) -> Result<Option<RowShard>> {
+/// Fails if `shard` is only a part of the table, and the rows of `main` cannot be split.
+pub fn check_can_split(shard: Shard, main: &Table, profile: &Profile) -> Result<()> {
     if shard == Shard::WHOLE {
-        return Ok(None);
+        return Ok(());
     }
     if profile.mode == Mode::Upsert && profile.key.is_empty() {
         return Err(Error::bad_setting(format!(
@@ -59,6 +59,15 @@ pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profi
             "table {} has yet to rename its key; run the sink on it once",
             main.name
         )));
+    }
+    Ok(())
+}
+
+/// The rows of `main` that are a shard's, by their values in `columns`. None if that is all of them.
+pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profile) -> Result<Option<RowShard>> {
+    check_can_split(shard, main, profile)?;
+    if shard == Shard::WHOLE {
+        return Ok(None);
     }
     let Identity { columns, is_key, .. } = identity(columns, &profile.key, main.settings());
     Ok(Some(RowShard::new(shard, columns, is_key)))
