@@ -28,6 +28,13 @@ pub struct RebuildRequest<'a> {
     pub shutdown: CancellationToken,
 }
 
+pub enum Refolded {
+    /// The copy, which may take the table's place.
+    Accepted(Box<Table>),
+    /// The copy would lose rows that the user has not given up.
+    Refused(Error),
+}
+
 /// A table that may be rebuilt.
 pub struct Rebuilding {
     pub main: Table,
@@ -48,7 +55,7 @@ impl Rebuilding {
         Ok(Self { main, profile, exclusions: exclusions.properties, dead_letters })
     }
 
-    /// Returns the copy, and a refusal if it would lose rows that the user has not given up.
+    /// Folds the topics into a new copy of the table, and judges whether that has all of its rows.
     pub async fn fold(
         &mut self,
         refold: &Refold,
@@ -56,7 +63,7 @@ impl Rebuilding {
         view: &View,
         limit: Option<Offsets>,
         request: &RebuildRequest<'_>,
-    ) -> Result<(Table, Option<Error>)> {
+    ) -> Result<Refolded> {
         let (main, profile) = (&self.main, &self.profile);
         let mut copy = refold.create(main, profile, &State::default()).await?;
         let may_be_compacted = input.may_be_compacted().await?;
@@ -80,7 +87,7 @@ impl Rebuilding {
         };
         let keeps_history = profile.mode == Mode::Append || main.settings().soft_deletes;
         if let Some(loss) = held.loss(keeps_history).filter(|_| !request.accept_loss) {
-            return Ok((copy, Some(Error::stop(format!("{} is unchanged: {loss}", main.name)))));
+            return Ok(Refolded::Refused(Error::stop(format!("{} is unchanged: {loss}", main.name))));
         }
         if let Some((cause, count)) = undecided.first_key_value().filter(|_| !request.accept_loss) {
             let remedy = match cause {
@@ -92,9 +99,9 @@ impl Rebuilding {
                 "{} is unchanged: its topic does not decide its rows ({count} times {cause}). {remedy}; or pass --accept-loss",
                 main.name
             ));
-            return Ok((copy, Some(refusal)));
+            return Ok(Refolded::Refused(refusal));
         }
-        Ok((copy, None))
+        Ok(Refolded::Accepted(Box::new(copy)))
     }
 
     /// The copy's state, as the main table is to have it.
@@ -129,8 +136,10 @@ pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Res
     let mut own = Rebuilding::open(config, request.table).await?;
     let refold = Refold::new(config, &own.main, &own.profile)?;
     let (input, view) = refold.open_source(request.dump).await?;
-    let (copy, refusal) = own.fold(&refold, input, &view, None, request).await?;
-    refusal.map_or(Ok(()), Err)?;
+    let copy = match own.fold(&refold, input, &view, None, request).await? {
+        Refolded::Accepted(copy) => copy,
+        Refolded::Refused(refusal) => return Err(refusal),
+    };
     let swap = Swap {
         files: write_rows(&mut own.main, &copy, config.memory_limit / 16).await?,
         state: Rebuilding::state_of(&copy, &view).await?,

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::first_load::create_if_missing;
-use super::rebuild::{RebuildRequest, Rebuilding};
+use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
 use super::refold::{Refold, check_can_split, row_shard};
 use super::swap::{Swap, epoch_of, key_property, write_rows};
 use super::verify::missing_files;
@@ -119,14 +119,16 @@ pub async fn rebuild_shard(
     }
     refold.keep_to(&own.main.name, rows);
     tracing::info!(table = %own.main.name, "table {}: shard {shard} reads its topics as they were at {}", own.main.name, format_millis(plan.created_ms));
-    let (copy, refusal) = own.fold(&refold, input, &view, Some(plan.cut.clone()), request).await?;
-    if let Some(refusal) = refusal {
-        // Most remedies add to the topic, so the next attempt must take a new cut.
-        if let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await {
-            stored.replace(None).await?;
+    let copy = match own.fold(&refold, input, &view, Some(plan.cut.clone()), request).await? {
+        Refolded::Accepted(copy) => copy,
+        Refolded::Refused(refusal) => {
+            // Most remedies add to the topic, so the next attempt must take a new cut.
+            if let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await {
+                stored.replace(None).await?;
+            }
+            return Err(refusal.at("all shards must run again"));
         }
-        return Err(refusal.at("all shards must run again"));
-    }
+    };
     let state = Rebuilding::state_of(&copy, &view).await?;
     if !state.offsets.covers(&plan.cut) {
         return Err(Error::stop("the shard has not reached the cut of the others"));
