@@ -17,5 +17,8 @@ pub fn fit_to(memory_limit: usize) {
         }
         setting.read()
     });
-    tracing::debug!("the allocator keeps freed pages for {kept_ms:?} ms");
+    match kept_ms {
+        Ok(kept_ms) => tracing::debug!("the allocator keeps freed pages for {kept_ms} ms"),
+        Err(error) => tracing::debug!("cannot set how long the allocator keeps freed pages: {error}"),
+    }
 }

@@ -49,7 +49,7 @@ def test_the_binary_brings_its_allocators_settings(frazil):
 def test_a_run_keeps_freed_pages_for_longer_where_its_limit_leaves_room(sink, source, limit, kept_ms):
     sink.configure(memory={"limit": limit})
     log = sink.frazil.run("--from-file", sink.write(source.insert(id=1)), "--log=debug").stderr
-    assert f"keeps freed pages for Ok({kept_ms}) ms" in log
+    assert f"keeps freed pages for {kept_ms} ms" in log
 
 
 def from_checkout(_scratch, _target):
