@@ -7,6 +7,7 @@ use arrow::array::ArrayRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::change::{Column, Event};
+use crate::table::EncodedFile;
 
 /// The memory that a process's tables share for such files, counted in KiB.
 pub struct CacheBudget {
@@ -33,6 +34,8 @@ pub struct CachedFile {
     /// The source's columns, with their ids in the changelog.
     pub columns: Vec<Column>,
     pub batches: Vec<(Vec<Event>, Vec<ArrayRef>)>,
+    /// Kept where the main table is likely to take all its rows as they are.
+    pub encoded: Option<EncodedFile>,
 }
 
 impl CachedFile {
@@ -40,7 +43,7 @@ impl CachedFile {
         self.batches.iter().flat_map(|(_, arrays)| arrays).map(|array| array.get_buffer_memory_size()).sum()
     }
 
-    fn rows(&self) -> usize {
+    pub(super) fn rows(&self) -> usize {
         self.batches.iter().map(|(events, _)| events.len()).sum()
     }
 
@@ -49,7 +52,7 @@ impl CachedFile {
     }
 
     pub fn memory_size(&self) -> usize {
-        self.arrays_size() + self.rows() * size_of::<Event>()
+        self.arrays_size() + self.rows() * size_of::<Event>() + self.encoded.as_ref().map_or(0, EncodedFile::size)
     }
 }
 

@@ -175,7 +175,7 @@ pub fn cached_file(
         columns.iter().zip(arrays).filter(|(column, _)| is_source(column)).map(|(_, array)| array).collect()
     };
     let batches = batches.map(|(events, arrays)| (events, row(arrays))).collect();
-    CachedFile { path, sequence, columns: columns.into_iter().filter(is_source).collect(), batches }
+    CachedFile { path, sequence, columns: columns.into_iter().filter(is_source).collect(), batches, encoded: None }
 }
 
 fn own_columns() -> impl Iterator<Item = Column> {

@@ -14,7 +14,7 @@ use crate::change::time::Unit;
 use crate::change::{Column, Event, Offset, Op, TopicPartition, cast, conform};
 use crate::config::SOURCE_TABLE_COLUMN;
 use crate::error::{Error, Result};
-use crate::table::{Entry, FileReader, Selection, Table};
+use crate::table::{Entry, FileReader, Selection, SharedRows, Table};
 
 /// A batch's index, and a row's index in that batch.
 pub type Place = (usize, usize);
@@ -25,6 +25,8 @@ pub struct Window {
     /// Where each event's row is.
     pub places: Vec<Place>,
     pub batches: Vec<Vec<ArrayRef>>,
+    /// The files that were loaded whole and are still encoded, each with its first batch.
+    encoded: Vec<(usize, Arc<CachedFile>)>,
 }
 
 /// Reads a changelog's rows as `columns` of its main table.
@@ -98,6 +100,15 @@ impl Projection {
 }
 
 impl Window {
+    pub fn of_batch(events: Vec<Event>, arrays: Vec<ArrayRef>) -> Self {
+        Self {
+            places: (0..events.len()).map(|row| (0, row)).collect(),
+            events,
+            batches: vec![arrays],
+            encoded: Vec::new(),
+        }
+    }
+
     pub async fn load(
         &mut self,
         changelog: &Table,
@@ -153,7 +164,15 @@ impl Window {
     }
 
     /// The arrays are shared with the file, not copied.
-    pub fn load_cached(&mut self, projection: &Projection, file: &CachedFile, positions: &RoaringBitmap) -> Result<()> {
+    pub fn load_cached(
+        &mut self,
+        projection: &Projection,
+        file: &Arc<CachedFile>,
+        positions: &RoaringBitmap,
+    ) -> Result<()> {
+        if file.encoded.is_some() && positions.len() == file.rows() as u64 {
+            self.encoded.push((self.batches.len(), file.clone()));
+        }
         let mut first = 0;
         for (events, arrays) in &file.batches {
             let (end, before) = (first + events.len() as u32, self.events.len());
@@ -167,6 +186,22 @@ impl Window {
             first = end;
         }
         Ok(())
+    }
+
+    /// Each such file's first batch, and which columns still have its very arrays: a cast or a rename makes new ones.
+    pub fn whole_files(&self) -> impl Iterator<Item = (usize, SharedRows<'_>)> {
+        self.encoded.iter().filter_map(|(first, file)| {
+            let batches = self.batches.get(*first..first + file.batches.len())?;
+            let field_id = |column: usize| {
+                let is_same = |own: &usize| {
+                    let mut pairs = batches.iter().zip(&file.batches);
+                    pairs.all(|(row, (_, stored))| row[column].to_data().ptr_eq(&stored[*own].to_data()))
+                };
+                file.columns[(0..file.columns.len()).find(is_same)?].id
+            };
+            let field_ids = (0..batches.first()?.len()).map(field_id).collect();
+            Some((*first, SharedRows { file: file.encoded.as_ref()?, batches, field_ids }))
+        })
     }
 
     pub fn reserve(&mut self, events: usize) {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 
 use super::decide::{Fence, Spans, fence};
-use crate::change::{Cause, ChangeBatch, Column, TypeSource, conform};
+use crate::change::{Cause, ChangeBatch, Column, Op, TypeSource, conform};
 use crate::changelog::{CachedFile, cached_file};
 use crate::config::TableSettings;
 use crate::error::{Error, Result};
 use crate::table::evolve::Evolution;
 use crate::table::profile::CHANGELOG_OF;
-use crate::table::{AlterAttempts, Contents, Edit, NewFile, Table, TableWriter, rewrite};
+use crate::table::{AlterAttempts, Contents, Edit, Sharing, Table, TableWriter, Written, rewrite};
 
 /// The schema evolution that fits as many of `batches` as it can, with the index and error of the first that does not.
 pub fn evolve_for<'a>(
@@ -82,8 +82,8 @@ async fn fit(table: &mut Table, settings: &TableSettings, batches: &[ChangeBatch
     }
 }
 
-async fn write(table: &Table, batches: &[Vec<ArrayRef>]) -> Result<Vec<NewFile>> {
-    let mut writer = TableWriter::new(table, table.schema().clone(), false)?;
+async fn write(table: &Table, batches: &[Vec<ArrayRef>], sharing: Sharing) -> Result<Vec<Written>> {
+    let mut writer = TableWriter::new(table, table.schema().clone(), false)?.sharing(sharing);
     if !batches.is_empty() && table.arranges_rows() {
         writer.write(&rewrite::join(batches)?, &[]).await?;
     } else {
@@ -91,7 +91,18 @@ async fn write(table: &Table, batches: &[Vec<ArrayRef>]) -> Result<Vec<NewFile>>
             writer.write(arrays, &[]).await?;
         }
     }
-    writer.into_files().await
+    writer.finish().await
+}
+
+/// A flush of inserts alone is likely to reach the main table whole, which can then copy its optional columns.
+pub fn sharing_with(main: &Table, key: &[String], batches: &[ChangeBatch]) -> Sharing {
+    let only_inserts =
+        batches.iter().flat_map(|batch| &batch.events).all(|own| matches!(own.op, Op::Read | Op::Create));
+    if !only_inserts || key.is_empty() || !main.may_copy_chunks() {
+        return Sharing::Nothing;
+    }
+    let optional = main.schema().as_struct().fields().iter().filter(|field| !field.required);
+    Sharing::Offers(optional.map(|field| field.name.clone()).collect())
 }
 
 pub enum Appended {
@@ -105,6 +116,7 @@ pub async fn append(
     table: &mut Table,
     settings: &TableSettings,
     batches: Vec<ChangeBatch>,
+    sharing: Sharing,
     spans: &Spans,
     topic_ids: &BTreeMap<Arc<str>, String>,
 ) -> Result<Appended> {
@@ -123,7 +135,8 @@ pub async fn append(
     }
     let events: Vec<_> = batches.into_iter().map(|batch| batch.events).collect();
     let (written_with, columns, keeps_order) = (table.schema().clone(), table.columns()?, !table.arranges_rows());
-    let (files, mut is_fenced) = (write(table, &fitted).await?, false);
+    let (mut written, mut is_fenced) = (write(table, &fitted, sharing).await?, false);
+    let files: Vec<_> = written.iter().map(|file| file.new.clone()).collect();
     let stage = |table: &Table, _: &Contents| {
         super::previous_sink::check_sink_stayed_stopped(table)?;
         let mut state = table.state()?;
@@ -145,10 +158,11 @@ pub async fn append(
         }
         Ok(Some(Edit { added: files.clone(), state, ..Edit::default() }))
     };
-    Ok(match (table.commit_snapshot(&files, stage).await?, files.as_slice()) {
+    Ok(match (table.commit_snapshot(&files, stage).await?, written.as_mut_slice()) {
         (Some(landed), [only]) if keeps_order => {
-            let (path, batches) = (only.file.file_path().into(), events.into_iter().zip(fitted));
-            Appended::Stored(Some(cached_file(path, landed.sequence, columns, batches)))
+            let (path, batches) = (only.new.file.file_path().into(), events.into_iter().zip(fitted));
+            let encoded = only.encoded.take();
+            Appended::Stored(Some(CachedFile { encoded, ..cached_file(path, landed.sequence, columns, batches) }))
         }
         _ if is_fenced => Appended::Fenced,
         _ => Appended::Stored(None),

@@ -485,8 +485,12 @@ impl Coordinator {
             }
             batches = batches.into_iter().map(changelog::with_event_columns).collect();
         }
+        let main = self.main.as_ref().filter(|_| self.changelog.is_some());
+        let sharing = main.map(|main| append::sharing_with(main, &profile.key, &batches)).unwrap_or_default();
         let Some(target) = self.changelog.as_mut().or(self.main.as_mut()) else { return Ok(Flushed::Fenced) };
-        let Appended::Stored(cached) = append::append(target, &self.settings, batches, spans, topic_ids).await? else {
+        let Appended::Stored(cached) =
+            append::append(target, &self.settings, batches, sharing, spans, topic_ids).await?
+        else {
             return Ok(Flushed::Fenced);
         };
         for span in spans.values_mut() {

@@ -163,8 +163,8 @@ impl Backlog {
         files: &'a [&Arc<Entry>],
         main: &'a State,
         limits: &Limits<'_>,
-    ) -> BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a, usize>>> {
-        let mut queues: BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a, usize>>> = BTreeMap::new();
+    ) -> BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a>>> {
+        let mut queues: BTreeMap<Arc<str>, BTreeMap<i32, Queue<'a>>> = BTreeMap::new();
         for (at, _) in limits.ends.iter().chain(limits.kafka_ends.iter()) {
             let mark = main.fold.get(&at.topic).and_then(|memory| memory.partitions.get(&at.partition));
             let queue = Queue {

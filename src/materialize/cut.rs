@@ -5,17 +5,17 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::change::{Event, Offsets};
 use crate::changelog::segments::{Segment, time_ms};
 
-/// What a partition has for the next cut. `T` says where a segment is.
-pub struct Queue<'a, T> {
+/// What a partition has for the next cut. Each segment comes with its file's rank, the oldest first.
+pub struct Queue<'a> {
     /// In the order of their offsets.
-    pub segments: VecDeque<(T, &'a Segment)>,
+    pub segments: VecDeque<(usize, &'a Segment)>,
     /// Kafka has more, which the changelog does not have yet.
     pub lagging: bool,
     /// The latest time that has been applied or chosen.
     pub reached_ms: i64,
 }
 
-impl<T> Queue<'_, T> {
+impl Queue<'_> {
     /// The earliest source time that is still expected from the partition. None once it is read to its end.
     fn frontier(&self) -> Option<i64> {
         self.segments
@@ -25,33 +25,45 @@ impl<T> Queue<'_, T> {
     }
 }
 
-pub struct Choice<'a, T> {
-    pub segments: Vec<(T, &'a Segment)>,
+pub struct Choice<'a> {
+    pub segments: Vec<(usize, &'a Segment)>,
     /// Each partition is cut before its first event that is later than this.
     pub watermark_ms: i64,
 }
 
 /// Takes segments off the queues, earliest first, until the budget is spent or a lagging partition holds the rest back.
-pub fn choose<'a, T>(queues: &mut BTreeMap<i32, Queue<'a, T>>, budget_bytes: usize) -> Choice<'a, T> {
-    let (mut segments, mut bytes) = (Vec::new(), 0);
-    let mut take = |queue: &mut Queue<'a, T>| {
-        let (place, segment) = queue.segments.pop_front()?;
+/// Where time allows, files are taken whole, since the main table can then copy their column chunks.
+pub fn choose<'a>(queues: &mut BTreeMap<i32, Queue<'a>>, budget_bytes: usize) -> Choice<'a> {
+    let mut file_bytes: BTreeMap<usize, usize> = BTreeMap::new();
+    for (file, segment) in queues.values().flat_map(|queue| &queue.segments) {
+        *file_bytes.entry(*file).or_default() += segment.bytes;
+    }
+    let mut segments = Vec::new();
+    let mut take = |queue: &mut Queue<'a>| {
+        let (file, segment) = queue.segments.pop_front()?;
         queue.reached_ms = queue.reached_ms.max(segment.latest_ms);
-        bytes += segment.bytes;
-        segments.push((place, segment));
-        Some(bytes)
+        segments.push((file, segment));
+        Some((file, segment.bytes))
     };
+    let (mut bytes, mut newest_file) = (0, 0);
     // Each partition's first segment is always taken. It may be partly applied, and then its `first_ms` is out of date.
     for queue in queues.values_mut() {
         // Files that another engine has compacted can interleave, and no cut passes a segment that is left.
         let last = queue.segments.front().map(|(_, segment)| segment.last);
         while queue.segments.front().is_some_and(|(_, segment)| Some(segment.first) <= last) {
-            take(queue);
+            let (file, size) = take(queue).unwrap_or_default();
+            (bytes, newest_file) = (bytes + size, newest_file.max(file));
         }
     }
-    let order = |queue: &&mut Queue<'a, T>| (queue.frontier(), queue.segments.is_empty());
+    let order = |queue: &&mut Queue<'a>| (queue.frontier(), queue.segments.front().map_or(usize::MAX, |next| next.0));
     while let Some(earliest) = queues.values_mut().filter(|queue| queue.frontier().is_some()).min_by_key(order) {
-        if take(earliest).is_none_or(|bytes| bytes >= budget_bytes) {
+        let next_file = earliest.segments.front().map(|(file, _)| *file).filter(|file| *file > newest_file);
+        if next_file.is_some_and(|file| bytes >= budget_bytes / 2 && bytes + file_bytes[&file] > budget_bytes) {
+            break;
+        }
+        let Some((file, size)) = take(earliest) else { break };
+        (bytes, newest_file) = (bytes + size, newest_file.max(file));
+        if bytes >= budget_bytes {
             break;
         }
     }
@@ -81,7 +93,7 @@ mod tests {
 
     fn watermark(fast: &[Segment], slow: &[Segment], lagging: bool, budget: usize) -> (usize, i64) {
         let queue = |segments, lagging| Queue {
-            segments: <[Segment]>::iter(segments).map(|segment| ((), segment)).collect(),
+            segments: <[Segment]>::iter(segments).map(|segment| (0, segment)).collect(),
             lagging,
             reached_ms: i64::MIN,
         };
@@ -95,5 +107,17 @@ mod tests {
         assert_eq!(watermark(&fast, &slow, true, 1000), (3, 12));
         assert_eq!(watermark(&fast, &slow, false, 1000), (4, i64::MAX));
         assert_eq!(watermark(&fast, &slow, false, 30), (3, 21));
+    }
+
+    #[test]
+    fn rows_of_one_time_are_taken_a_file_at_a_time() {
+        let segments = Vec::from_iter((0..4).map(|offset| Segment { first: offset, last: offset, ..segment(5, 5) }));
+        let queue =
+            || Queue { segments: [0, 0, 1, 1].into_iter().zip(&segments).collect(), lagging: false, reached_ms: 5 };
+        let files = |budget| {
+            let choice = choose(&mut [(0, queue()), (1, queue())].into(), budget);
+            Vec::from_iter(choice.segments.iter().map(|(file, _)| *file))
+        };
+        assert_eq!((files(70), files(80)), (vec![0; 4], [[0; 4], [1; 4]].concat()));
     }
 }

@@ -17,13 +17,13 @@ use super::index::KeyIndex;
 use super::location::Location;
 use super::order::{self, Hashes};
 use super::round::{Draft, Round, unavailable_value};
-use super::sources;
+use super::{shared_rows, sources};
 use crate::change::{Cause, Event, Flag, Key, Op};
 use crate::changelog::Window;
 use crate::config::{DELETED_COLUMN, DeleteFormat, SOURCE_TABLE_COLUMN};
 use crate::error::Result;
 use crate::table::delete_files::write_keys;
-use crate::table::{Edit, PartitionKey, TableWriter};
+use crate::table::{Edit, PartitionKey, Sharing, TableWriter};
 
 /// A row that takes values from the table can be far larger than its event, so chunks start small and go by the size of
 /// the last.
@@ -273,8 +273,16 @@ impl Round<'_> {
                 Some(index) => Some(self.row_ids.of(self.table, &index.live, &replaced, self.budget_bytes).await?),
                 None => None,
             };
-        let mut writer = TableWriter::new(self.table, self.table.schema().clone(), row_ids.is_some())?;
         let regroups = self.table.arranges_rows();
+        let shared = match row_ids.is_none() && self.table.may_copy_chunks() {
+            true => shared_rows::take_out(self.table, window, &mut rows, |change| changes[change].key),
+            false => Vec::new(),
+        };
+        let sharing = if shared.is_empty() { Sharing::Nothing } else { Sharing::Copies };
+        let mut writer = TableWriter::new(self.table, self.table.schema().clone(), row_ids.is_some())?.sharing(sharing);
+        for (rows, keys) in shared {
+            writer.write_shared(&rows, &keys).await?;
+        }
         let (mut done, mut chunk_rows) = (0, FIRST_CHUNK_ROWS);
         let history = self.history("");
         let stored = self.index.as_mut().filter(|_| !draft.cleared).map_or(Stored::Nothing, Stored::Indexed);

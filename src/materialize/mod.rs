@@ -47,6 +47,7 @@ mod run;
 mod run_directory;
 mod schema_diff;
 mod shard;
+mod shared_rows;
 mod snapshots;
 mod sources;
 mod stored_rows;

@@ -37,8 +37,7 @@ impl<'a> Round<'a> {
     /// A batch, with the index and the hash of each of its events that the source table has applied.
     async fn next_batch(&self, name: &str, scan: &mut Reader<'_>) -> Result<Option<(Window, Vec<(usize, Key)>)>> {
         let Some(Batch { events, arrays, .. }) = scan.next().await? else { return Ok(None) };
-        let mut window =
-            Window { places: (0..events.len()).map(|row| (0, row)).collect(), events, batches: vec![arrays] };
+        let mut window = Window::of_batch(events, arrays);
         let hashes = if self.identity.is_key {
             self.identity.hash(&window.batches[0])
         } else {

@@ -1,7 +1,7 @@
 //! Encodes rows as the bytes of one Parquet file.
 //!
 //! Each open column holds a compressor and a dictionary, some 200 KiB together. So a wide table's row group is gathered
-//! first, and then encoded a few columns at a time.
+//! first, and then encoded a few columns at a time. So is that of a file which copies column chunks from another.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use parquet::file::metadata::ParquetMetaData;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 
-use crate::error::Result;
+use super::chunks::SharedRows;
+use crate::error::{Error, Result};
 
 /// A file with more leaf columns than this is wide. It is also how many are open at once, in writing and in reading.
 pub const MAX_OPEN_COLUMNS: usize = 64;
@@ -43,23 +44,29 @@ fn arrow_writer<W: std::io::Write + Send>(
 
 impl WideEncoder {
     fn flush(&mut self) -> Result<()> {
-        let (batches, properties) = (std::mem::take(&mut self.gathered), self.file.properties().clone());
+        let batches = std::mem::take(&mut self.gathered);
         self.gathered_bytes = 0;
-        if batches.is_empty() {
-            return Ok(());
-        }
+        if batches.is_empty() { Ok(()) } else { self.write_row_group(&batches, None) }
+    }
+
+    fn write_row_group(&mut self, batches: &[Vec<ArrayRef>], shared: Option<&SharedRows<'_>>) -> Result<()> {
+        let properties = self.file.properties().clone();
         let mut row_group = self.file.next_row_group()?;
         for (at, field) in self.fields.iter().enumerate() {
             // The crate makes writers for all the columns of a schema at once, so it is given a schema of one field.
             let schema = Arc::new(Schema::new(vec![field.clone()]));
             let converter = parquet::arrow::ArrowSchemaConverter::new().with_coerce_types(properties.coerce_types());
-            let sink = SerializedFileWriter::new(
-                std::io::sink(),
-                converter.convert(&schema)?.root_schema_ptr(),
-                properties.clone(),
-            )?;
+            let leaves = converter.convert(&schema)?;
+            if let Some(shared) = shared.filter(|_| !field.data_type().is_nested())
+                && let Some(id) = shared.field_ids[at]
+                && let Some(chunk) = shared.file.chunk_as(id, &leaves.column(0), &properties)?
+            {
+                row_group.append_column(&shared.file.bytes, chunk)?;
+                continue;
+            }
+            let sink = SerializedFileWriter::new(std::io::sink(), leaves.root_schema_ptr(), properties.clone())?;
             let mut writers = ArrowRowGroupWriterFactory::new(&sink, schema).create_column_writers(0)?;
-            for batch in &batches {
+            for batch in batches {
                 for (writer, leaf) in writers.iter_mut().zip(compute_leaves(field, &batch[at])?) {
                     writer.write(&leaf)?;
                 }
@@ -74,11 +81,11 @@ impl WideEncoder {
 }
 
 impl Encoder {
-    pub fn new(fields: Vec<Field>, properties: WriterProperties) -> Result<Self> {
+    pub fn new(fields: Vec<Field>, properties: WriterProperties, copies_chunks: bool) -> Result<Self> {
         let is_leaf = |field: &&Field| !field.data_type().is_nested();
         let leaves = Schema::new(fields.clone()).flattened_fields().into_iter().filter(is_leaf).count();
         let writer = arrow_writer(Vec::new(), &fields, properties)?;
-        if leaves <= MAX_OPEN_COLUMNS {
+        if leaves <= MAX_OPEN_COLUMNS && !copies_chunks {
             return Ok(Self::Narrow(Box::new(writer)));
         }
         let (file, _) = writer.into_serialized_writer()?;
@@ -98,6 +105,13 @@ impl Encoder {
             }
         }
         Ok(())
+    }
+
+    /// Adds the rows as a row group of their own.
+    pub fn write_shared(&mut self, rows: &SharedRows<'_>) -> Result<()> {
+        let Self::Wide(wide) = self else { return Err(Error::stop("the file was not opened for copied chunks")) };
+        wide.flush()?;
+        wide.write_row_group(rows.batches, Some(rows))
     }
 
     /// The encoded size of the open row group, about.

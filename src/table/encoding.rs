@@ -61,7 +61,13 @@ fn for_changelog(mut builder: WriterPropertiesBuilder, table: &Table, field: &Fi
     }
 }
 
-pub fn writer_properties(table: &Table, fields: &[Field], content: DataContentType) -> WriterProperties {
+/// A changelog's columns that `is_shared` picks are encoded as the main table's are, which can then copy their chunks.
+pub fn writer_properties(
+    table: &Table,
+    fields: &[Field],
+    content: DataContentType,
+    is_shared: impl Fn(&str) -> bool,
+) -> WriterProperties {
     let mut builder = usual_properties(fields)
         .set_compression(compression(table))
         .set_statistics_truncate_length((content != DataContentType::PositionDeletes).then_some(256));
@@ -69,7 +75,7 @@ pub fn writer_properties(table: &Table, fields: &[Field], content: DataContentTy
         builder = builder.set_data_page_size_limit(bytes);
     }
     for field in fields {
-        if table.metadata().properties().contains_key(CHANGELOG_OF) {
+        if table.metadata().properties().contains_key(CHANGELOG_OF) && !is_shared(field.name()) {
             builder = for_changelog(builder, table, field);
         }
         let flag = |name: &str| table.property::<bool>(&format!("write.parquet.{name}.column.{}", field.name()));

@@ -6,6 +6,7 @@
 
 mod alter;
 mod avro_names;
+mod chunks;
 mod commit;
 mod contents;
 pub mod delete_files;
@@ -38,6 +39,7 @@ use std::sync::Arc;
 use iceberg::spec::{FormatVersion, SchemaRef, SnapshotRef, TableMetadata};
 
 pub use self::alter::{AlterAttempts, Altered, check_version, fits_no_type};
+pub use self::chunks::{EncodedFile, SharedRows};
 pub use self::commit::{Change, Landed, Writer};
 use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
@@ -50,7 +52,7 @@ use self::manifests::ManifestCache;
 pub use self::manifests::{Contents, Entry, PartitionKey};
 pub use self::read::{FileReader, Selection, runs_to_open, stored_fields};
 use self::state::State;
-pub use self::write::{TableWriter, Written};
+pub use self::write::{Sharing, TableWriter, Written};
 use crate::catalog::metadata_file::{directory, metadata_directory};
 use crate::catalog::{Catalog, Loaded, NewTable};
 use crate::change::{Column, schema};
@@ -191,6 +193,11 @@ impl Table {
             || !self.metadata().default_sort_order().is_unsorted()
     }
 
+    /// Whether its files can have a changelog file's rows in the order in which they came.
+    pub fn may_copy_chunks(&self) -> bool {
+        self.metadata().default_partition_spec().fields().is_empty() && !self.arranges_rows()
+    }
+
     /// Whether files written with `schema` still read whole: a column that took a new id since would be null in them.
     pub fn has_fields_of(&self, schema: &SchemaRef) -> bool {
         schema.field_id_to_name_map().keys().all(|id| self.schema().field_by_id(*id).is_some())
@@ -218,6 +225,10 @@ impl Table {
 
     pub fn property<T: FromStr>(&self, name: &str) -> Option<T> {
         self.metadata().properties().get(name)?.trim().to_lowercase().parse().ok()
+    }
+
+    pub fn row_group_bytes(&self) -> usize {
+        self.property("write.parquet.row-group-size-bytes").unwrap_or(usize::MAX).min(self.settings.row_group_bytes)
     }
 
     pub fn target_file_bytes(&self) -> u64 {

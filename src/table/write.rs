@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
+use bytes::Bytes;
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, NestedField, Schema, SchemaRef, Struct, Type};
+use parquet::file::properties::WriterPropertiesPtr;
 
+use super::chunks::{EncodedFile, SharedRows};
 use super::edit::NewFile;
 use super::encoder::Encoder;
 use super::encoding::writer_properties;
@@ -20,6 +23,17 @@ use crate::storage::{CONCURRENT_FILES, Upload};
 
 const SLICE_BYTES: usize = 1 << 20;
 
+/// What a file has to do with another's column chunks.
+#[derive(Clone, Default)]
+pub enum Sharing {
+    #[default]
+    Nothing,
+    /// A changelog's file is kept in memory, with these columns encoded as its main table would.
+    Offers(Vec<String>),
+    /// It takes rows through `write_shared`.
+    Copies,
+}
+
 /// One Parquet file: data, or deletes.
 pub struct FileWriter {
     path: String,
@@ -31,22 +45,29 @@ pub struct FileWriter {
     row_group_bytes: usize,
     nans: HashMap<i32, u64>,
     started_ms: i64,
+    /// How it is encoded, while it offers its chunks and all its bytes are still in memory.
+    kept: Option<WriterPropertiesPtr>,
 }
 
 impl FileWriter {
     pub async fn for_deletes(table: &Table, schema: SchemaRef, content: DataContentType) -> Result<Self> {
-        Self::create(table, schema, content, table.new_data_path("-deletes.parquet")).await
+        Self::create(table, schema, content, table.new_data_path("-deletes.parquet"), &Sharing::Nothing).await
     }
 
-    async fn create(table: &Table, schema: SchemaRef, content: DataContentType, path: String) -> Result<Self> {
+    async fn create(
+        table: &Table,
+        schema: SchemaRef,
+        content: DataContentType,
+        path: String,
+        sharing: &Sharing,
+    ) -> Result<Self> {
         let fields: Vec<Field> =
             schema.as_struct().fields().iter().map(|field| arrow_field(field)).collect::<Result<_>>()?;
-        let properties = writer_properties(table, &fields, content);
-        let writer = Encoder::new(fields, properties)?;
-        let row_group_bytes = table
-            .property("write.parquet.row-group-size-bytes")
-            .unwrap_or(usize::MAX)
-            .min(table.settings().row_group_bytes);
+        let offered = if let Sharing::Offers(names) = sharing { Some(names) } else { None };
+        let is_offered = |name: &str| offered.is_some_and(|names| names.iter().any(|own| own == name));
+        let properties = writer_properties(table, &fields, content, is_offered);
+        let kept = offered.map(|_| Arc::new(properties.clone()));
+        let writer = Encoder::new(fields, properties, matches!(sharing, Sharing::Copies))?;
         let started_ms = clock::now_ms();
         Ok(Self {
             upload: table.store().create(&path).await?,
@@ -54,13 +75,15 @@ impl FileWriter {
             schema,
             content,
             writer: writer.into(),
-            row_group_bytes,
+            row_group_bytes: table.row_group_bytes(),
             nans: HashMap::new(),
             started_ms,
+            kept,
         })
     }
 
-    pub async fn write(&mut self, arrays: &[ArrayRef]) -> Result<()> {
+    /// Checks the rows against the schema, and counts what Parquet's statistics leave out.
+    fn inspect(&mut self, arrays: &[ArrayRef]) -> Result<()> {
         for (field, array) in self.schema.as_struct().fields().iter().zip(arrays) {
             if field.required && array.null_count() > 0 {
                 return Err(Error::stop(format!("column {:?} is required, and a row has no value for it", field.name)));
@@ -76,13 +99,32 @@ impl FileWriter {
             };
             *self.nans.entry(field.id).or_default() += nans as u64;
         }
+        Ok(())
+    }
+
+    pub async fn write(&mut self, arrays: &[ArrayRef]) -> Result<()> {
+        self.inspect(arrays)?;
         let writer = self.writer.get_mut();
         writer.write(arrays)?;
         if writer.open_bytes() >= self.row_group_bytes {
             writer.end_row_group()?;
         }
-        if writer.output().len() >= SLICE_BYTES {
-            self.upload.write(std::mem::take(writer.output()).into()).await?;
+        self.upload_output().await
+    }
+
+    async fn write_shared(&mut self, rows: &SharedRows<'_>) -> Result<()> {
+        for arrays in rows.batches {
+            self.inspect(arrays)?;
+        }
+        self.writer.get_mut().write_shared(rows)?;
+        self.upload_output().await
+    }
+
+    async fn upload_output(&mut self) -> Result<()> {
+        let output = self.writer.get_mut().output();
+        if output.len() >= SLICE_BYTES {
+            self.kept = None;
+            self.upload.write(std::mem::take(output).into()).await?;
         }
         Ok(())
     }
@@ -106,7 +148,7 @@ impl FileWriter {
         partition: &Struct,
         describe: impl FnOnce(&mut DataFileBuilder),
     ) -> Result<NewFile> {
-        let (new, mut upload) = self.write_footer(table, spec_id, partition, describe).await?;
+        let (new, mut upload, _) = self.write_footer(table, spec_id, partition, describe).await?;
         upload.finish().await.map(|()| new)
     }
 
@@ -117,10 +159,11 @@ impl FileWriter {
         spec_id: i32,
         partition: &Struct,
         describe: impl FnOnce(&mut DataFileBuilder),
-    ) -> Result<(NewFile, Box<dyn Upload>)> {
+    ) -> Result<(NewFile, Box<dyn Upload>, Option<EncodedFile>)> {
         let mut writer = self.writer.into_inner();
         let footer = writer.finish()?;
-        self.upload.write(std::mem::take(writer.output()).into()).await?;
+        let bytes = Bytes::from(std::mem::take(writer.output()));
+        self.upload.write(bytes.clone()).await?;
         let mut file = DataFileBuilder::default();
         file.content(self.content)
             .file_path(self.path)
@@ -133,7 +176,8 @@ impl FileWriter {
         statistics::describe(&mut file, &footer, &self.schema, &self.nans, modes);
         describe(&mut file);
         let file = file.build().map_err(Error::stop)?;
-        Ok((NewFile { file, spec_id, started_ms: self.started_ms, sequence: None }, self.upload))
+        let encoded = self.kept.and_then(|properties| EncodedFile::new(bytes, footer, properties));
+        Ok((NewFile { file, spec_id, started_ms: self.started_ms, sequence: None }, self.upload, encoded))
     }
 }
 
@@ -166,6 +210,8 @@ fn arrow_field(field: &NestedField) -> Result<Field> {
 pub struct Written {
     pub new: NewFile,
     pub keys: Vec<Key>,
+    /// Only under `Sharing::Offers`.
+    pub encoded: Option<EncodedFile>,
 }
 
 struct OpenFile {
@@ -183,6 +229,7 @@ pub struct TableWriter {
     file_schema: SchemaRef,
     keeps_order: bool,
     is_unordered: bool,
+    sharing: Sharing,
     open: Option<OpenFile>,
     calls: u64,
     done: Vec<Written>,
@@ -204,6 +251,7 @@ impl TableWriter {
             file_schema,
             keeps_order: false,
             is_unordered: false,
+            sharing: Sharing::Nothing,
             open: None,
             calls: 0,
             done: Vec::new(),
@@ -219,6 +267,17 @@ impl TableWriter {
     /// For rows that the caller has put in an order of its own.
     pub fn keeping_order(self, keeps_order: bool) -> Self {
         Self { keeps_order, ..self }
+    }
+
+    pub fn sharing(self, sharing: Sharing) -> Self {
+        Self { sharing, ..self }
+    }
+
+    /// Under `Sharing::Copies`, for a table that `may_copy_chunks`.
+    pub async fn write_shared(&mut self, rows: &SharedRows<'_>, keys: &[Key]) -> Result<()> {
+        let file = self.file_for(&Struct::empty(), false).await?;
+        file.keys.extend(keys);
+        file.writer.write_shared(rows).await
     }
 
     /// `keys` is empty, or has one for each row.
@@ -263,8 +322,14 @@ impl TableWriter {
                     true => self.table.new_data_path("-unordered.parquet"),
                     false => self.table.path_for_rows().await,
                 };
-                let writer =
-                    FileWriter::create(&self.table, self.file_schema.clone(), DataContentType::Data, path).await?;
+                let writer = FileWriter::create(
+                    &self.table,
+                    self.file_schema.clone(),
+                    DataContentType::Data,
+                    path,
+                    &self.sharing,
+                )
+                .await?;
                 OpenFile {
                     writer,
                     partition: partition.clone(),
@@ -281,14 +346,14 @@ impl TableWriter {
         let Some(open) = self.open.take() else { return Ok(()) };
         let metadata = self.table.metadata();
         let order_id = open.sorted_in.map_or(0, |_| metadata.default_sort_order_id() as i32);
-        let (new, upload) = open
+        let (new, upload, encoded) = open
             .writer
             .write_footer(&self.table, metadata.default_partition_spec_id(), &open.partition, |file| {
                 _ = file.sort_order_id(order_id)
             })
             .await?;
         self.unfinished.push((upload, new.file.file_size_in_bytes()));
-        self.done.push(Written { new, keys: open.keys });
+        self.done.push(Written { new, keys: open.keys, encoded });
         let bytes: u64 = self.unfinished.iter().map(|(_, bytes)| bytes).sum();
         if self.unfinished.len() >= CONCURRENT_FILES || bytes >= self.table.settings().row_group_bytes as u64 {
             self.finish_uploads().await?;
