@@ -123,8 +123,11 @@ pub async fn rebuild_shard(
         Refolded::Accepted(copy) => copy,
         Refolded::Refused(refusal) => {
             // Most remedies add to the topic, so the next attempt must take a new cut.
-            if let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await {
-                stored.replace(None).await?;
+            let mut retries = Retries::for_conflicts();
+            while let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await
+                && !stored.replace(None).await?
+            {
+                retries.after_conflict().await?;
             }
             return Err(refusal.at("all shards must run again"));
         }

@@ -32,7 +32,10 @@ async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
         let (settings, mut key) = (main.settings().clone(), profile::identifier_names(main.metadata()));
         key.retain(|_| key_property(copy) == key_property(main));
         let mut evolution = Evolution::new(main.columns()?, &settings.renamed);
-        evolution.widen_for(&copy.columns()?, &attempts.inexact)?;
+        // A purge may have dropped a column since the copy was made.
+        let mut columns = copy.columns()?;
+        columns.retain(|own| !settings.exclude.contains(&own.name) || main.schema().field_by_name(&own.name).is_some());
+        evolution.widen_for(&columns, &attempts.inexact)?;
         let altered = main.alter(&evolution, &settings, &|name| !key.iter().any(|own| own == name)).await?;
         if attempts.conclude(altered, main).await? {
             return Ok(());
