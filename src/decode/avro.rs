@@ -256,6 +256,7 @@ impl<'a> Input<'a> {
             (Wire::Record(_) | Wire::Array(_) | Wire::Map(_), _) => {
                 return Err(Fault::bad(format_args!("a nested value cannot become {}", builder.kind)));
             }
+            (Wire::Long, _) => return builder.push_int(self.long()?, context),
             _ => return builder.push(&self.scalar(wire)?, context),
         }
         builder.close()

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::fault::{Decoded, Fault, deeper};
+use super::quoted_name::QuotedName;
 use super::scalar::Scalar;
 
 const ONES: u64 = u64::MAX / 255;
@@ -84,10 +85,30 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn members(&mut self, mut visit: impl FnMut(&mut Self, Cow<'a, str>) -> Decoded<()>) -> Decoded<()> {
         self.sequence(b'{', b'}', |cursor| {
-            let name = cursor.string()?;
-            cursor.expect(b':')?;
+            let name = cursor.name()?;
             visit(cursor, name)
         })
+    }
+
+    /// For an object whose `visit` reads each name too, with `eat_name` or `name`.
+    #[inline]
+    pub fn named_members(&mut self, visit: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
+        self.sequence(b'{', b'}', visit)
+    }
+
+    #[inline(always)]
+    pub fn eat_name(&mut self, name: &QuotedName) -> bool {
+        if !name.begins(&self.text.as_bytes()[self.at..]) {
+            return false;
+        }
+        self.at += name.len;
+        true
+    }
+
+    #[inline(always)]
+    pub fn name(&mut self) -> Decoded<Cow<'a, str>> {
+        let name = self.string()?;
+        self.expect(b':').map(|()| name)
     }
 
     #[inline]
@@ -142,6 +163,65 @@ impl<'a> Cursor<'a> {
             return Ok(Cow::Borrowed(plain));
         }
         self.unescaped(plain).map(Cow::Owned)
+    }
+
+    /// The string that begins here, unless it has escapes.
+    #[inline(always)]
+    pub fn plain_string(&mut self) -> Option<&'a str> {
+        let start = self.at;
+        self.at += 1;
+        self.skip_plain_text();
+        if self.byte() != b'"' {
+            self.at = start;
+            return None;
+        }
+        self.at += 1;
+        self.text.get(start + 1..self.at - 1)
+    }
+
+    /// The number that begins here, if it is whole, not negative, and has at most 16 digits.
+    #[inline(always)]
+    pub fn short_number(&mut self) -> Option<i64> {
+        const POWERS: [u64; 9] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
+        let text = &self.text.as_bytes()[self.at..];
+        let (mut number, mut length) = leading_digits(u64::from_le_bytes(*text.first_chunk()?));
+        if length == 8 {
+            let (rest, more) = leading_digits(u64::from_le_bytes(*text[8..].first_chunk()?));
+            (number, length) = (number * POWERS[more] + rest, 8 + more);
+        }
+        if length == 0
+            || (text[0] == b'0' && length > 1)
+            || matches!(text.get(length)?, b'0'..=b'9' | b'.' | b'e' | b'E')
+        {
+            return None;
+        }
+        self.at += length;
+        Some(number.cast_signed())
+    }
+
+    /// The string `["1","2"]`, as PostgreSQL's connector writes its `sequence`.
+    #[inline]
+    pub fn quoted_pair(&mut self) -> Option<[u64; 2]> {
+        let mut ahead = self.clone();
+        let mut after = |text: &str| ahead.eat_text(text).then(|| ahead.short_number())?;
+        let pair = [after(r#""[\""#)?, after(r#"\",\""#)?];
+        ahead.eat_text(r#"\"]""#).then_some(())?;
+        *self = ahead;
+        Some(pair.map(i64::cast_unsigned))
+    }
+
+    /// The text of an object that has no object and no escape in it. It is not checked, so the caller must read it.
+    #[inline]
+    pub fn unchecked_flat_object(&mut self) -> Option<&'a str> {
+        let inside = self.text.as_bytes().get(self.at..)?.strip_prefix(b"{")?;
+        let end = memchr::memchr3(b'}', b'{', b'\\', inside)?;
+        // After an odd number of quotes, the brace is part of a string.
+        if inside[end] != b'}' || memchr::memchr_iter(b'"', &inside[..end]).count() % 2 == 1 {
+            return None;
+        }
+        let start = self.at;
+        self.at += end + 2;
+        self.text.get(start..self.at)
     }
 
     #[inline(never)]
@@ -204,12 +284,9 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     fn digits(&mut self) -> Decoded<()> {
         let start = self.at;
-        // Eight at a time: a byte is a digit if its high half is 3, and still is with 6 added.
-        while let Some(word) = self.word_ahead() {
-            let others =
-                ((word & HIGH_HALVES) ^ (ONES * 0x30)) | ((word.wrapping_add(ONES * 6) & HIGH_HALVES) ^ (ONES * 0x30));
-            self.at += others.trailing_zeros() as usize / 8;
-            if others != 0 {
+        while let Some(count) = self.word_ahead().map(count_digits) {
+            self.at += count;
+            if count < 8 {
                 break;
             }
         }
@@ -243,12 +320,17 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline(always)]
-    fn word<T>(&mut self, word: &str, value: T) -> Decoded<T> {
-        if self.text.as_bytes().get(self.at..self.at + word.len()) != Some(word.as_bytes()) {
-            return Err(self.expected("a value"));
+    fn eat_text(&mut self, text: &str) -> bool {
+        if self.text.as_bytes().get(self.at..self.at + text.len()) != Some(text.as_bytes()) {
+            return false;
         }
-        self.at += word.len();
-        Ok(value)
+        self.at += text.len();
+        true
+    }
+
+    #[inline(always)]
+    fn word<T>(&mut self, word: &str, value: T) -> Decoded<T> {
+        if self.eat_text(word) { Ok(value) } else { Err(self.expected("a value")) }
     }
 
     /// The next value; an object or an array comes as its text.
@@ -261,8 +343,11 @@ impl<'a> Cursor<'a> {
             b'f' => self.word("false", Scalar::Bool(false)),
             b'{' | b'[' => self.skip().map(Scalar::Json),
             _ => {
+                if let Some(number) = self.short_number() {
+                    return Ok(Scalar::Int(number));
+                }
                 let (text, whole) = self.number()?;
-                Ok(whole.then(|| parse_whole(text)).flatten().map_or(Scalar::Number(text), Scalar::Int))
+                Ok(whole.then(|| text.parse().ok()).flatten().map_or(Scalar::Number(text), Scalar::Int))
             }
         }
     }
@@ -309,19 +394,20 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// `text` is digits, after a minus sign or not.
-#[inline]
-fn parse_whole(text: &str) -> Option<i64> {
-    if text.len() > 18 || text.starts_with('-') {
-        return text.parse().ok();
-    }
-    let (eights, rest) = text.as_bytes().as_chunks();
-    let number = eights.iter().fold(0, |number, digits| {
-        // Neighbours are joined in pairs, then fours, then all eight.
-        let ones = u64::from_le_bytes(*digits) & (ONES * 0x0F);
-        let pairs = (ones * 10 + (ones >> 8)) & 0x00FF_00FF_00FF_00FF;
-        let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_FFFF_0000_FFFF;
-        number * 100_000_000 + (fours & 0xFFFF_FFFF) * 10_000 + (fours >> 32)
-    });
-    Some(rest.iter().fold(number, |number, digit| number * 10 + u64::from(digit & 0x0F)).cast_signed())
+/// How many of the first bytes are digits. A byte is one if its high half is 3, and still is with 6 added.
+#[inline(always)]
+fn count_digits(word: u64) -> usize {
+    let others = ((word & HIGH_HALVES) ^ (ONES * 0x30)) | ((word.wrapping_add(ONES * 6) & HIGH_HALVES) ^ (ONES * 0x30));
+    others.trailing_zeros() as usize / 8
+}
+
+/// The number that those digits spell, and their count.
+#[inline(always)]
+fn leading_digits(word: u64) -> (u64, usize) {
+    let count = count_digits(word);
+    // Zeros go in front. Neighbours are then joined in pairs, in fours, and all eight.
+    let ones = (word & (ONES * 0x0F)).unbounded_shl(64 - 8 * count as u32);
+    let pairs = (ones * 10 + (ones >> 8)) & 0x00FF_00FF_00FF_00FF;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_FFFF_0000_FFFF;
+    ((fours & 0xFFFF_FFFF) * 10_000 + (fours >> 32), count)
 }

@@ -10,7 +10,23 @@ use crate::change::number::special_double;
 use crate::change::{Column, ColumnType};
 use crate::error::excerpt;
 
+#[inline(always)]
 pub fn read(cursor: &mut Cursor<'_>, builder: &mut Builder, context: &mut Context<'_>) -> Decoded<()> {
+    let first = cursor.peek();
+    if first == b'"'
+        && let Some(text) = cursor.plain_string()
+    {
+        builder.push_str(text, context)
+    } else if first.is_ascii_digit()
+        && let Some(number) = cursor.short_number()
+    {
+        builder.push_int(number, context)
+    } else {
+        read_any(cursor, builder, context)
+    }
+}
+
+fn read_any(cursor: &mut Cursor<'_>, builder: &mut Builder, context: &mut Context<'_>) -> Decoded<()> {
     let (row, inferred) = (builder.len(), builder.inferred);
     match (cursor.peek(), &mut builder.values) {
         (b'{', Values::Struct(fields)) => {

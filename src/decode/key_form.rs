@@ -45,6 +45,19 @@ pub fn readable_key<'a>(key: &'a [u8], op: Op, options: &Options) -> Option<&'a 
     (op == Op::Tombstone && options.record_format != RecordFormat::Envelope && is_plain).then_some(value)
 }
 
+/// Whether the text is an object with exactly these members.
+fn has_fields(text: &str, names: &[String]) -> bool {
+    let (mut cursor, mut names) = (Cursor::new(text), names.iter());
+    // The error only ends the reading.
+    let read =
+        cursor.members(
+            |cursor, name| {
+                if names.next().is_some_and(|own| *own == name) { cursor.pass() } else { Err(Fault::Outgrown) }
+            },
+        );
+    read.is_ok() && cursor.end().is_ok() && names.next().is_none()
+}
+
 /// A key's body, and its form where that is not `known`.
 pub fn key_form<'a>(
     key: Option<&'a Message<'_>>,
@@ -58,6 +71,9 @@ pub fn key_form<'a>(
             Ok((Some(body), Some(KeyForm::Fields(fields.iter().map(|(name, _)| name.clone()).collect()))))
         }
         (None, Body::Json(text)) if text.trim_start().starts_with('{') => {
+            if matches!(known, Some(KeyForm::Fields(known)) if has_fields(text, known)) {
+                return Ok((Some(Body::Json(text)), None));
+            }
             let mut names = Vec::new();
             let mut cursor = Cursor::new(text);
             cursor.members(|cursor, name| {
@@ -65,11 +81,7 @@ pub fn key_form<'a>(
                 if names.len() > MAX_COLUMNS { Err(Fault::too_many_columns()) } else { cursor.pass() }
             })?;
             cursor.end()?;
-            let is_known = matches!(known, Some(KeyForm::Fields(known)) if *known == names);
-            Ok((
-                Some(Body::Json(text)),
-                (!is_known).then(|| KeyForm::Fields(names.into_iter().map(String::from).collect())),
-            ))
+            Ok((Some(Body::Json(text)), Some(KeyForm::Fields(names.into_iter().map(String::from).collect()))))
         }
         (None, Body::Json(text)) => {
             let mut cursor = Cursor::new(text);

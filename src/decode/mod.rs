@@ -32,6 +32,7 @@ mod placeholder;
 mod plan;
 mod plans;
 mod protobuf;
+mod quoted_name;
 mod registered;
 mod rows;
 mod scalar;
@@ -346,7 +347,14 @@ impl Decoder {
             bytes: record.value.map_or(0, <[u8]>::len) + record.key.map_or(0, <[u8]>::len),
         };
         self.add(&rows, event)?;
-        if self.open_bytes >= BATCH_BYTES { self.seal().map_err(Fault::bad) } else { Ok(()) }
+        if self.open_bytes >= BATCH_BYTES {
+            self.seal().map_err(Fault::bad)?;
+            // During a backlog the next batch is as large, and its buffers then need not grow.
+            if let Some(((_, plan), full)) = self.current.as_mut().zip(self.sealed.last()) {
+                plan.reserve_like(full);
+            }
+        }
+        Ok(())
     }
 
     /// Debezium sends a key change as a delete and an insert. Other producers of its format send one update.

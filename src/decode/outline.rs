@@ -5,7 +5,7 @@ use super::cursor::Cursor;
 use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::message::Body;
 use super::scalar::Scalar;
-use super::source_info::SourceInfo;
+use super::source_info::{SourceField, SourceInfo};
 use super::unmarked::{Hints, has_context};
 use super::wire::Wire;
 use crate::change::{Op, Record, RecordFormat};
@@ -66,7 +66,9 @@ struct Members<'a> {
     source: Option<SourceInfo<'a>>,
     flat_op: Option<Scalar<'a>>,
     flat_deleted: Option<Scalar<'a>>,
-    flat_source: SourceInfo<'a>,
+    flat_source: Option<SourceInfo<'a>>,
+    /// The text of `after`, if nothing has checked yet that it is JSON.
+    unchecked: Option<&'a str>,
     control_names: u8,
     /// As JSON text.
     ddl: &'a str,
@@ -80,7 +82,7 @@ pub fn is_added_by_flattening(name: &str) -> bool {
     let Some(rest) = name.strip_prefix("__") else { return false };
     let known = ["op", "deleted", "ts_us", "ts_ns", "db", "schema", "table", "name", "txId", "version"];
     known.contains(&rest)
-        || SourceInfo::orders_by(rest)
+        || SourceField::named(rest).is_some_and(SourceField::orders)
         || rest.starts_with("source_")
         || rest.starts_with("transaction_")
 }
@@ -97,12 +99,22 @@ impl<'a> Members<'a> {
             "__deleted" => self.flat_deleted = Some(value),
             // The connector's own clock, not the source's.
             "__ts_ms" => {}
-            _ => self.flat_source.set(name.strip_prefix("__source_").unwrap_or(&name[2..]), &value),
+            _ => self.set_flat_source(name.strip_prefix("__source_").unwrap_or(&name[2..]), value),
+        }
+    }
+
+    fn set_flat_source(&mut self, name: &str, value: Scalar<'a>) {
+        if let Some(field) = SourceField::named(name) {
+            self.flat_source.get_or_insert_default().set(field, value);
         }
     }
 
     fn note(&mut self, name: &str) {
         self.control_names |= CONTROL_NAMES.iter().position(|known| *known == name).map_or(0, |bit| 1 << bit);
+    }
+
+    fn check_after(&mut self) -> Decoded<()> {
+        self.unchecked.take().map_or(Ok(()), |text| Cursor::new(text).pass())
     }
 
     fn read_json(&mut self, text: &'a str) -> Decoded<()> {
@@ -117,22 +129,15 @@ impl<'a> Members<'a> {
             if self.count > MAX_COLUMNS {
                 return Err(Fault::too_many_columns());
             }
-            let mut row = || cursor.skip().map(|text| Some((text != "null").then_some(Body::Json(text))));
+            let row = |text: &'a str| Some((text != "null").then_some(Body::Json(text)));
             match &*name {
-                "before" => self.before = row()?,
-                "after" => self.after = row()?,
-                "source" if cursor.peek() == b'{' => {
-                    let source = self.source.insert(SourceInfo::default());
-                    cursor.members(|cursor, name| {
-                        if name == "sequence" && cursor.peek() == b'"' {
-                            cursor.skip().and_then(|text| source.set_quoted_sequence(text))
-                        } else if SourceInfo::wants(&name) {
-                            cursor.scalar().map(|value| source.set(&name, &value))
-                        } else {
-                            cursor.pass()
-                        }
-                    })?;
+                "before" => self.before = row(cursor.skip()?),
+                "after" => {
+                    self.check_after()?;
+                    self.unchecked = cursor.unchecked_flat_object();
+                    self.after = row(self.unchecked.map_or_else(|| cursor.skip(), Ok)?);
                 }
+                "source" if cursor.peek() == b'{' => self.source.insert(SourceInfo::default()).read_json(cursor)?,
                 "ddl" => {
                     self.ddl = cursor.skip()?;
                     self.note("ddl");
@@ -157,10 +162,9 @@ impl<'a> Members<'a> {
                 ("source", Wire::Record(fields)) => {
                     let source = self.source.insert(SourceInfo::default());
                     for (name, wire) in fields {
-                        if SourceInfo::wants(name) {
-                            source.set(name, &input.scalar(wire)?)
-                        } else {
-                            input.skip(wire)?
+                        match SourceField::named(name) {
+                            Some(field) => source.set(field, input.scalar(wire)?),
+                            None => input.skip(wire)?,
                         }
                     }
                 }
@@ -220,6 +224,11 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded
         Body::Json(text) | Body::Text(text) => members.read_json(text)?,
         Body::Avro(wire, input) => members.read_avro(wire, input)?,
     }
+    // A row that is about to be read is checked then.
+    let is_read = matches!(&members.op, Some(Scalar::Text(op)) if matches!(&**op, "c" | "u" | "r"));
+    if !is_read || members.source.is_none() || members.flat_op.is_some() || members.flat_deleted.is_some() {
+        members.check_after()?;
+    }
     let has_rows = members.before.is_some() || members.after.is_some();
     let is_truncate = matches!(&members.op, Some(Scalar::Text(op)) if op == "t");
     let is_flat = members.flat_op.is_some() || members.flat_deleted.is_some();
@@ -256,7 +265,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded
         [("__debezium.context.connectorName", "connector"), ("__debezium.context.connectorLogicalName", "name")]
     {
         if let Some(value) = context(header) {
-            members.flat_source.set(field, &value);
+            members.set_flat_source(field, value);
         }
     }
     let named_op = members.flat_op.or(header_op).filter(|op| *op != Scalar::Null);
@@ -273,7 +282,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded
         op,
         before,
         after,
-        source: members.flat_source,
+        source: members.flat_source.unwrap_or_default(),
         names_its_op,
         marks_deletes,
     }))

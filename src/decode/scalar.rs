@@ -52,7 +52,7 @@ const LAST_INSTANT: i128 = (LAST_DAY as i128 + 1) * NANOS_PER_DAY - 1000;
 
 impl Meaning {
     /// `None` where the value cannot mean this.
-    #[inline]
+    #[inline(always)]
     pub fn apply<'a>(self, value: &Scalar<'a>) -> Option<Scalar<'a>> {
         let base64 = |text: &str| BASE64_STANDARD.decode(text).ok().map(Cow::Owned);
         Some(match (self, value) {
@@ -111,7 +111,7 @@ impl Scalar<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn as_long(&self) -> Option<i64> {
         match self {
             Self::Int(value) => Some(*value),

@@ -36,74 +36,114 @@ pub struct SourceInfo<'a> {
     change: Option<u128>,
 }
 
+/// A member of the block that Frazil reads.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SourceField {
+    /// An index into `SourceInfo::names`.
+    Name(usize),
+    ServerId,
+    Gtid,
+    TsMs,
+    Snapshot,
+    Connector,
+    Sequence,
+    Lsn,
+    File,
+    Pos,
+    Row,
+    Ord,
+    CommitLsn,
+    ChangeLsn,
+    EventSerialNo,
+    CommitScn,
+    Scn,
+}
+
+impl SourceField {
+    #[inline(always)]
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            "name" => Self::Name(0),
+            "db" => Self::Name(1),
+            "schema" => Self::Name(2),
+            "table" | "collection" => Self::Name(3),
+            "server_id" => Self::ServerId,
+            "gtid" => Self::Gtid,
+            "ts_ms" => Self::TsMs,
+            "snapshot" => Self::Snapshot,
+            "connector" => Self::Connector,
+            "sequence" => Self::Sequence,
+            "lsn" => Self::Lsn,
+            "file" => Self::File,
+            "pos" => Self::Pos,
+            "row" => Self::Row,
+            "ord" => Self::Ord,
+            "commit_lsn" => Self::CommitLsn,
+            "change_lsn" => Self::ChangeLsn,
+            "event_serial_no" => Self::EventSerialNo,
+            "commit_scn" => Self::CommitScn,
+            "scn" => Self::Scn,
+            _ => return None,
+        })
+    }
+
+    /// Whether it says when the change happened, and not where.
+    pub fn orders(self) -> bool {
+        !matches!(self, Self::Name(_) | Self::ServerId | Self::Gtid)
+    }
+}
+
 impl<'a> SourceInfo<'a> {
-    #[inline]
-    pub fn wants(name: &str) -> bool {
-        Self::orders_by(name)
-            || matches!(name, "name" | "db" | "schema" | "table" | "collection" | "server_id" | "gtid")
-    }
-
-    #[inline]
-    pub fn orders_by(name: &str) -> bool {
-        matches!(
-            name,
-            "ts_ms"
-                | "snapshot"
-                | "connector"
-                | "sequence"
-                | "lsn"
-                | "file"
-                | "pos"
-                | "row"
-                | "ord"
-                | "commit_lsn"
-                | "change_lsn"
-                | "event_serial_no"
-                | "commit_scn"
-                | "scn"
-        )
-    }
-
-    pub fn set(&mut self, name: &str, value: &Scalar<'a>) {
+    #[inline(always)]
+    pub fn set(&mut self, field: SourceField, value: Scalar<'a>) {
+        use SourceField as Field;
         let sql_server_lsn = |text: &str| u128::from_str_radix(&text.replace(':', ""), 16).ok();
-        match (name, value) {
-            ("ts_ms", Scalar::Int(millis)) => self.ts_ms = Some(*millis),
-            ("snapshot", Scalar::Text(text)) => {
-                self.snapshot = SnapshotMark::from_code(text);
+        match (field, value) {
+            (Field::TsMs, Scalar::Int(millis)) => self.ts_ms = Some(millis),
+            (Field::Snapshot, Scalar::Text(text)) => {
+                self.snapshot = SnapshotMark::from_code(&text);
                 self.in_snapshot = text == "true" || matches!(self.snapshot, SnapshotMark::First | SnapshotMark::Last);
             }
-            ("snapshot", flag) => self.in_snapshot = flag.as_bool() == Some(true),
-            ("connector", Scalar::Text(text)) => self.connector = text.clone(),
-            ("name", Scalar::Text(text)) => self.names[0] = text.clone(),
-            ("db", Scalar::Text(text)) => self.names[1] = text.clone(),
-            ("schema", Scalar::Text(text)) => self.names[2] = text.clone(),
-            ("table" | "collection", Scalar::Text(text)) => self.names[3] = text.clone(),
-            ("server_id", Scalar::Int(id)) => self.server_id = Some(*id),
-            ("gtid", Scalar::Text(_)) => self.has_gtid = true,
-            ("event_serial_no", Scalar::Int(number)) => self.is_second_half = *number > 1,
-            ("sequence", Scalar::Text(text)) => {
-                (self.sequence, self.is_first_transaction) = (parse_sequence(text), text.starts_with("[null"));
+            (Field::Snapshot, flag) => self.in_snapshot = flag.as_bool() == Some(true),
+            (Field::Connector, Scalar::Text(text)) => self.connector = text,
+            (Field::Name(at), Scalar::Text(text)) => self.names[at] = text,
+            (Field::ServerId, Scalar::Int(id)) => self.server_id = Some(id),
+            (Field::Gtid, Scalar::Text(_)) => self.has_gtid = true,
+            (Field::EventSerialNo, Scalar::Int(number)) => self.is_second_half = number > 1,
+            (Field::Sequence, Scalar::Text(text)) => {
+                (self.sequence, self.is_first_transaction) = (parse_sequence(&text), text.starts_with("[null"));
             }
-            ("lsn", Scalar::Int(lsn)) => self.lsn = Some(lsn.cast_unsigned()),
-            ("file", Scalar::Text(text)) => {
+            (Field::Lsn, Scalar::Int(lsn)) => self.lsn = Some(lsn.cast_unsigned()),
+            (Field::File, Scalar::Text(text)) => {
                 self.binlog[0] = text.rsplit('.').next().and_then(|number| number.parse().ok())
             }
-            ("pos", Scalar::Int(pos)) => self.binlog[1] = Some(pos.cast_unsigned()),
-            ("row", Scalar::Int(row)) => self.binlog[2] = Some(row.cast_unsigned()),
-            ("ord", Scalar::Int(ord)) => self.ord = Some(*ord),
-            ("commit_lsn", Scalar::Text(text)) => self.commit = sql_server_lsn(text),
-            ("change_lsn", Scalar::Text(text)) => self.change = sql_server_lsn(text),
-            ("commit_scn", Scalar::Text(text)) => self.scn[0] = text.parse().ok(),
-            ("scn", Scalar::Text(text)) => self.scn[1] = text.parse().ok(),
+            (Field::Pos, Scalar::Int(pos)) => self.binlog[1] = Some(pos.cast_unsigned()),
+            (Field::Row, Scalar::Int(row)) => self.binlog[2] = Some(row.cast_unsigned()),
+            (Field::Ord, Scalar::Int(ord)) => self.ord = Some(ord),
+            (Field::CommitLsn, Scalar::Text(text)) => self.commit = sql_server_lsn(&text),
+            (Field::ChangeLsn, Scalar::Text(text)) => self.change = sql_server_lsn(&text),
+            (Field::CommitScn, Scalar::Text(text)) => self.scn[0] = text.parse().ok(),
+            (Field::Scn, Scalar::Text(text)) => self.scn[1] = text.parse().ok(),
             _ => {}
         }
     }
 
-    /// PostgreSQL's `sequence` as JSON has it. Its escaped quotes do not disturb the search for its two numbers.
-    pub fn set_quoted_sequence(&mut self, json: &'a str) -> Decoded<()> {
-        let value = if json.contains("\\u") { Cursor::new(json).scalar()? } else { Scalar::Text(json[1..].into()) };
-        self.set("sequence", &value);
-        Ok(())
+    pub fn read_json(&mut self, cursor: &mut Cursor<'a>) -> Decoded<()> {
+        cursor.members(|cursor, name| {
+            let Some(field) = SourceField::named(&name) else { return cursor.pass() };
+            if field != SourceField::Sequence || cursor.peek() != b'"' {
+                return cursor.scalar().map(|value| self.set(field, value));
+            }
+            if let Some(pair) = cursor.quoted_pair() {
+                (self.sequence, self.is_first_transaction) = (Some(pair), false);
+                return Ok(());
+            }
+            // Escaped quotes do not disturb the search for its two numbers.
+            let json = cursor.skip()?;
+            let value = if json.contains("\\u") { Cursor::new(json).scalar()? } else { Scalar::Text(json[1..].into()) };
+            self.set(field, value);
+            Ok(())
+        })
     }
 
     pub fn is_mongo(&self) -> bool {

@@ -88,6 +88,37 @@ fn accepts_the_json_that_serde_json_accepts() {
 }
 
 #[test]
+fn a_damaged_envelope_is_refused_or_read_as_serde_json_reads_it() {
+    let (rng, mut taken) = (&mut StdRng::seed_from_u64(2), 0);
+    for _ in 0..10_000 {
+        let mut envelope = || {
+            let after = json!({"id": 1, "a_rather_long_column": long(rng), "text": text(rng), "n": long(rng).abs()});
+            let source = json!({"sequence": "[\"1234567\",\"123456789\"]", "lsn": 123_456_789, "ts_ms": 1});
+            json!({"before": null, "after": after, "source": source, "op": *["c", "u", "d"].choose(rng).unwrap()})
+        };
+        let (first, mut bytes) = (envelope(), envelope().to_string().into_bytes());
+        let mut harness = Harness::new("", "");
+        assert_eq!(harness.feed(Some(b"{\"id\":1}"), Some(first.to_string().as_bytes())), Ok(()));
+        harness.rows();
+        damage(rng, &mut bytes, b"{}[],:\"\\0123456789e-. ");
+        if harness.feed(Some(b"{\"id\":1}"), Some(&bytes)).is_err() {
+            continue;
+        }
+        let sent = match serde_json::from_slice::<Value>(&bytes) {
+            Err(error) if error.to_string().contains("out of range") => continue,
+            sent => sent.unwrap_or_else(|error| panic!("{error}: {}", String::from_utf8_lossy(&bytes))),
+        };
+        let got: Value = serde_json::from_str(&harness.rows()[0].1).unwrap();
+        for name in ["a_rather_long_column", "text", "n"].into_iter().filter(|_| sent["op"] != "d") {
+            let is_exact = sent["after"][name].is_i64() || sent["after"][name].is_string();
+            assert!(!is_exact || holds(&got[name], &sent["after"][name]), "{got} for {sent}");
+        }
+        taken += 1;
+    }
+    assert!((1000..9000).contains(&taken), "{taken}");
+}
+
+#[test]
 fn schemaless_json_keeps_every_value_whatever_comes_between() {
     for seed in 0..300 {
         let (rng, mut harness) = (&mut StdRng::seed_from_u64(seed), Harness::new("", ""));

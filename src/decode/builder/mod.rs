@@ -5,8 +5,8 @@ mod types;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryArray, BooleanArray, Decimal128Array, FixedSizeBinaryArray, Float32Array, Float64Array, Int32Array,
-    Int64Array, ListArray, MapArray, StringArray, StructArray,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, FixedSizeBinaryArray, Float32Array,
+    Float64Array, Int32Array, Int64Array, ListArray, MapArray, StringArray, StructArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::error::ArrowError;
@@ -100,6 +100,23 @@ impl Builder {
         self.valid.len()
     }
 
+    /// Makes room for as many values as `full` has. Nested ones grow as they come.
+    pub fn reserve_like(&mut self, full: &dyn Array) {
+        let rows = full.len() + full.len() / 16;
+        match &mut self.values {
+            Values::I32(values) => values.reserve(rows),
+            Values::I64(values) => values.reserve(rows),
+            Values::F32(values) => values.reserve(rows),
+            Values::F64(values) => values.reserve(rows),
+            Values::I128(values) => values.reserve(rows),
+            Values::Bytes(offsets, bytes) => {
+                offsets.reserve(rows);
+                bytes.reserve(full.as_string_opt::<i32>().map_or(0, |text| text.values().len() / 16 * 17));
+            }
+            _ => {}
+        }
+    }
+
     pub fn is_valid(&self, row: usize) -> bool {
         self.valid.get(row) == Some(&true)
     }
@@ -166,15 +183,32 @@ impl Builder {
         }
     }
 
-    #[inline]
     pub fn push(&mut self, value: &Scalar<'_>, context: &mut Context<'_>) -> Decoded<()> {
+        self.push_inline(value, context)
+    }
+
+    /// The same as `push`. The compiler leaves out all that other values need.
+    pub fn push_int(&mut self, number: i64, context: &mut Context<'_>) -> Decoded<()> {
+        self.push_inline(&Scalar::Int(number), context)
+    }
+
+    pub fn push_str(&mut self, text: &str, context: &mut Context<'_>) -> Decoded<()> {
+        self.push_inline(&Scalar::Text(text.into()), context)
+    }
+
+    #[inline(always)]
+    fn push_inline(&mut self, value: &Scalar<'_>, context: &mut Context<'_>) -> Decoded<()> {
         let stored = match (self.meaning, value) {
             (_, Scalar::Null) => {
                 self.push_null();
                 return Ok(());
             }
-            (Meaning::Plain, _) => self.accepts(value).then(|| self.store(value, context)).flatten(),
-            (meaning, _) => meaning.apply(value).and_then(|meant| self.store(&meant, context)),
+            (Meaning::Plain, _) if self.accepts(value) => self.store(value, context),
+            (Meaning::Plain, _) => None,
+            (meaning, _) => match meaning.apply(value) {
+                Some(meant) => self.store(&meant, context),
+                None => None,
+            },
         };
         match stored {
             Some(extra_bytes) => {
@@ -186,7 +220,7 @@ impl Builder {
     }
 
     /// Whether the value is of the sort that the schema, or the values so far, promised.
-    #[inline]
+    #[inline(always)]
     fn accepts(&self, value: &Scalar<'_>) -> bool {
         let promised = if self.inferred { &self.kind } else { self.declared.as_ref().unwrap_or(&ColumnType::Binary) };
         match (promised, value) {
@@ -202,7 +236,7 @@ impl Builder {
     }
 
     /// Returns how many bytes of text it made.
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, value: &Scalar<'_>, context: &mut Context<'_>) -> Option<usize> {
         let declared_as = |kind: &ColumnType| self.declared.as_ref() == Some(kind);
         match (&mut self.values, &self.kind, value) {

@@ -20,6 +20,7 @@ use super::message::Body;
 use super::names::{Field, free_of_clashes};
 use super::options::{Options, WHOLE_KEY_COLUMN};
 use super::outline::is_added_by_flattening;
+use super::quoted_name::QuotedName;
 use super::scalar::Meaning;
 use super::shape::Shape;
 use crate::change::time::Unit;
@@ -33,10 +34,19 @@ use crate::error::{Result, excerpt};
 pub struct Route {
     /// By the source's field names; a field that is left out has no column.
     fields: Vec<(String, Option<usize>)>,
+    /// One for each of `fields`.
+    quoted: Vec<Option<QuotedName>>,
     /// The column of a value that is not a struct.
     whole: Option<usize>,
     /// Whether fields may turn up that are not listed yet.
     open: bool,
+}
+
+impl Route {
+    fn add(&mut self, field: &str, column: Option<usize>) {
+        self.fields.push((field.to_owned(), column));
+        self.quoted.push(QuotedName::new(field));
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -148,7 +158,7 @@ impl Plan {
             let value = shape.and_then(|shape| cell::value_of(shape, layout.connector));
             let column = wanted.then(|| plan.column(&name, value.or(shape), options)).transpose()?;
             plan.cells.extend(column.filter(|_| value.is_some()));
-            plan.key.fields.push((field.clone(), column));
+            plan.key.add(field, column);
         }
         if let Some(name) = layout.whole_key.filter(|name| !options.excludes(name, WHOLE_KEY_COLUMN)) {
             let untyped = (name == WHOLE_KEY_COLUMN).then_some(&text);
@@ -263,7 +273,7 @@ impl Plan {
         if column.is_some() && !self.row.open && self.row.fields.iter().any(|(_, taken)| *taken == column) {
             return Err(Fault::bad(format_args!("two of its fields become the column {:?}", excerpt(name, 60))));
         }
-        self.row.fields.push((field.to_owned(), column));
+        self.row.add(field, column);
         Ok(column)
     }
 
@@ -363,6 +373,15 @@ impl Plan {
         plan.builders = widened.collect::<Option<_>>().ok_or(Fault::Outgrown)?;
         plan.find_silent_nulls();
         Ok(plan)
+    }
+
+    /// Makes room for another batch of the size of `full`.
+    pub fn reserve_like(&mut self, full: &ChangeBatch) {
+        self.events.reserve(full.events.len() + full.events.len() / 16);
+        let same = self.columns.iter().zip(&full.columns).map(|(own, other)| own.name == other.name);
+        for ((builder, array), _) in self.builders.iter_mut().zip(&full.arrays).zip(same).filter(|(_, same)| *same) {
+            builder.reserve_like(array);
+        }
     }
 
     /// Takes the rows out, with the columns in the order of the source's row.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Part, Plan, in_column};
-use crate::change::{ColumnType, Event, InitialValue, Op};
+use crate::change::{Column, ColumnType, Event, InitialValue, Op};
 use crate::config::MetadataColumn;
 use crate::decode::builder::{Builder, Values};
 use crate::decode::context::Context;
@@ -16,67 +16,108 @@ use crate::decode::source_column::is_zero_text;
 use crate::decode::wire::Wire;
 use crate::decode::{cell, json};
 
-type ReadValue<'a> = &'a mut dyn FnMut(Option<(&mut Builder, bool)>, &mut Context<'_>) -> Decoded<()>;
+/// The parts of a plan that a value goes to.
+struct RowWriter<'a> {
+    part: Part,
+    row: usize,
+    columns: &'a [Column],
+    builders: &'a mut [Builder],
+    wrapped: &'a [usize],
+    unavailable: &'a mut Vec<String>,
+    nanos: &'a mut Vec<(usize, u16)>,
+}
+
+impl RowWriter<'_> {
+    /// `read` gets the column's builder and whether its values are wrapped, or none if it is to pass the value over.
+    #[inline(always)]
+    fn fill(
+        &mut self,
+        column: Option<usize>,
+        context: &mut Context<'_>,
+        read: impl FnOnce(Option<(&mut Builder, bool)>, &mut Context<'_>) -> Decoded<()>,
+    ) -> Decoded<()> {
+        let (part, row) = (self.part, self.row);
+        let is_wanted = |builder: &Builder| match part {
+            Part::Row => true,
+            Part::Key => !builder.is_valid(row),
+            // A masked column differs from the Kafka key's field, and the table has the masked value.
+            Part::KeyOfDelete => !builder.has_text(row),
+        };
+        let Some(column) = column.filter(|column| is_wanted(&self.builders[*column])) else {
+            return read(None, context);
+        };
+        let (builder, name) = (&mut self.builders[column], || &self.columns[column].name);
+        if builder.len() > row {
+            builder.truncate(row);
+            self.nanos.retain(|(own, _)| *own != column);
+        }
+        let is_wrapped = !self.wrapped.is_empty() && self.wrapped.contains(&column);
+        read(Some((builder, is_wrapped)), context).map_err(|fault| in_column(fault, name()))?;
+        if std::mem::take(&mut context.unavailable)
+            || (part == Part::Row && context.placeholder.is_some_and(|placeholder| placeholder.is_in(builder, row)))
+        {
+            builder.truncate(row);
+            self.unavailable.push(name().clone());
+        } else if part != Part::Row && !self.unavailable.is_empty() {
+            self.unavailable.retain(|column| column != name());
+        }
+        if context.nanos > 0 {
+            self.nanos.push((column, std::mem::take(&mut context.nanos)));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn fill_from_json(
+        &mut self,
+        column: Option<usize>,
+        cursor: &mut Cursor<'_>,
+        context: &mut Context<'_>,
+    ) -> Decoded<()> {
+        self.fill(
+            column,
+            context,
+            #[inline(always)]
+            |builder, context| match builder {
+                Some((builder, false)) => json::read(cursor, builder, context),
+                Some((builder, true)) => cell::read_json(cursor, builder, context),
+                None => cursor.pass(),
+            },
+        )
+    }
+}
 
 impl Plan {
     pub fn read(&mut self, part: Part, body: Body<'_>, context: &mut Context<'_>) -> Decoded<()> {
         let Self { columns, builders, row, key, events, unavailable, nanos, cells, last_fields, .. } = self;
         let route = if part == Part::Row { row } else { key };
-        let row = events.len();
-        let mut value = |column: Option<usize>, read: ReadValue<'_>| {
-            let is_wanted = |builder: &Builder| match part {
-                Part::Row => true,
-                Part::Key => !builder.is_valid(row),
-                // A masked column differs from the Kafka key's field, and the table has the masked value.
-                Part::KeyOfDelete => !builder.has_text(row),
-            };
-            let Some(column) = column.filter(|column| is_wanted(&builders[*column])) else {
-                return read(None, context);
-            };
-            let (builder, name) = (&mut builders[column], &columns[column].name);
-            if builder.len() > row {
-                builder.truncate(row);
-                nanos.retain(|(own, _)| *own != column);
-            }
-            read(Some((builder, cells.contains(&column))), context).map_err(|fault| in_column(fault, name))?;
-            if std::mem::take(&mut context.unavailable)
-                || (part == Part::Row && context.placeholder.is_some_and(|placeholder| placeholder.is_in(builder, row)))
-            {
-                builder.truncate(row);
-                unavailable.push(name.clone());
-            } else if part != Part::Row && !unavailable.is_empty() {
-                unavailable.retain(|column| column != name);
-            }
-            if context.nanos > 0 {
-                nanos.push((column, std::mem::take(&mut context.nanos)));
-            }
-            Ok(())
-        };
-        let mut json_value = |column, cursor: &mut Cursor<'_>| {
-            value(column, &mut |builder, context| match builder {
-                Some((builder, false)) => json::read(cursor, builder, context),
-                Some((builder, true)) => cell::read_json(cursor, builder, context),
-                None => cursor.pass(),
-            })
-        };
+        let mut writer = RowWriter { part, row: events.len(), columns, builders, wrapped: cells, unavailable, nanos };
         match body {
-            Body::Json(text) if route.whole.is_some() => json_value(route.whole, &mut Cursor::new(text)),
+            Body::Json(text) if route.whole.is_some() => {
+                writer.fill_from_json(route.whole, &mut Cursor::new(text), context)
+            }
             Body::Json(text) => {
                 let mut next = 0;
                 if route.open {
                     last_fields.clear();
                 }
-                Cursor::new(text).members(|cursor, name| {
-                    let Some(&mut column) = json::find(&mut route.fields, &name, &mut next) else {
-                        return Err(if route.open { Fault::Outgrown } else { json::not_in_schema(&name) });
-                    };
+                Cursor::new(text).named_members(|cursor| {
+                    if route.quoted.get(next).is_some_and(|name| name.as_ref().is_some_and(|own| cursor.eat_name(own)))
+                    {
+                        next += 1;
+                    } else {
+                        let name = cursor.name()?;
+                        if json::find(&mut route.fields, &name, &mut next).is_none() {
+                            return Err(if route.open { Fault::Outgrown } else { json::not_in_schema(&name) });
+                        }
+                    }
                     if route.open {
                         last_fields.push(next - 1);
                     }
-                    json_value(column, cursor)
+                    writer.fill_from_json(route.fields[next - 1].1, cursor, context)
                 })
             }
-            Body::Text(text) => value(route.whole, &mut |builder, context| {
+            Body::Text(text) => writer.fill(route.whole, context, |builder, context| {
                 builder.map_or(Ok(()), |(builder, _)| builder.push_text(text, context))
             }),
             Body::Avro(wire, mut input) => {
@@ -89,7 +130,7 @@ impl Plan {
                 };
                 let fields = route.fields.iter().zip(fields).map(|((_, column), (_, wire))| (*column, wire));
                 whole.chain(fields).try_for_each(|(column, wire)| {
-                    value(column, &mut |builder, context| match builder {
+                    writer.fill(column, context, |builder, context| match builder {
                         Some((builder, false)) => input.read(wire, builder, context),
                         Some((builder, true)) => cell::read_avro(&mut input, wire, builder, context),
                         None => input.skip(wire),
