@@ -12,7 +12,7 @@ use crate::error::Result;
 /// A file of one row group, as it was just written.
 pub struct EncodedFile {
     pub(super) bytes: Bytes,
-    footer: ParquetMetaData,
+    footer: Box<ParquetMetaData>,
     properties: WriterPropertiesPtr,
 }
 
@@ -36,7 +36,7 @@ fn stores_alike(own: &ColumnDescriptor, other: &ColumnDescriptor) -> bool {
 impl EncodedFile {
     /// None for a file of several row groups.
     pub(super) fn new(bytes: Bytes, footer: ParquetMetaData, properties: WriterPropertiesPtr) -> Option<Self> {
-        (footer.num_row_groups() == 1).then_some(Self { bytes, footer, properties })
+        (footer.num_row_groups() == 1).then(|| Self { bytes, footer: footer.into(), properties })
     }
 
     pub fn size(&self) -> usize {
