@@ -10,15 +10,15 @@ use super::refold::Refold;
 use super::swap::{Swap, key_property, write_rows};
 use super::target::find_table_to_rewrite;
 use crate::change::{Cause, Offsets};
-use crate::config::{Config, Mode};
+use crate::config::{Config, Mode, Rules};
 use crate::coordinator::exclusion;
 use crate::dead_letters::DeadLetters;
 use crate::error::{Error, Result};
 use crate::observe::TableStates;
 use crate::source::{Input, View};
-use crate::table::Table;
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
+use crate::table::{Table, Writer};
 use crate::{changelog, stored_state};
 
 pub struct RebuildRequest<'a> {
@@ -39,6 +39,8 @@ pub enum Refolded {
 pub struct Rebuilding {
     pub main: Table,
     pub profile: Profile,
+    /// Those that the table stored at the start.
+    pub rules: Option<Rules>,
     /// What the table stores of its excluded columns from then on.
     exclusions: HashMap<String, String>,
     dead_letters: Option<DeadLetters>,
@@ -52,7 +54,20 @@ impl Rebuilding {
             return main.set_properties(exclusions.properties).await.and(Err(error));
         }
         let dead_letters = DeadLetters::new(config, main.catalog())?;
-        Ok(Self { main, profile, exclusions: exclusions.properties, dead_letters })
+        let rules = profile::rules(main.metadata())?;
+        Ok(Self { main, profile, rules, exclusions: exclusions.properties, dead_letters })
+    }
+
+    /// The copy follows the rules of the start. It could bring back a column that has been purged since.
+    async fn check_rules(&mut self) -> Result<()> {
+        self.main.refresh().await?;
+        if profile::rules(self.main.metadata())? != self.rules {
+            return Err(Error::stop(format!(
+                "{} is unchanged: the table's settings have changed meanwhile; run `frazil rebuild` again",
+                self.main.name
+            )));
+        }
+        Ok(())
     }
 
     /// Folds the topics into a new copy of the table, and judges whether that has all of its rows.
@@ -117,7 +132,11 @@ impl Rebuilding {
     }
 
     /// Returns the table, and how many rows it has now.
-    pub async fn commit(self, config: &Config, mut swap: Swap) -> Result<(Table, u64)> {
+    pub async fn commit(mut self, config: &Config, mut swap: Swap) -> Result<(Table, u64)> {
+        if let Err(error) = self.check_rules().await {
+            self.main.delete_files(swap.files().iter().map(|new| new.file.file_path().to_owned()).collect()).await?;
+            return Err(error);
+        }
         let mut main = self.main;
         main.set_properties(self.exclusions).await?;
         main.refresh().await?;
@@ -140,6 +159,7 @@ pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Res
         Refolded::Accepted(copy) => copy,
         Refolded::Refused(refusal) => return Err(refusal),
     };
+    own.check_rules().await?;
     let swap = Swap {
         files: write_rows(&mut own.main, &copy, config.memory_limit / 16).await?,
         state: Rebuilding::state_of(&copy, &view).await?,

@@ -97,7 +97,7 @@ pub async fn rebuild_shard(
     let mut own = Rebuilding::open(config, request.table).await?;
     // A shard that cannot run must not store a plan.
     check_can_split(shard, &own.main, &own.profile)?;
-    let rules = profile::rules(own.main.metadata())?;
+    let rules = own.rules.clone();
     let mut refold = Refold::new(config, &own.main, &own.profile)?;
     let (mut input, mut view) = refold.open_source(request.dump).await?;
     let (plan, stored) = agree_on_plan(&own, &view, shard.count).await?;
@@ -125,9 +125,9 @@ pub async fn rebuild_shard(
             // Most remedies add to the topic, so the next attempt must take a new cut.
             let mut retries = Retries::for_conflicts();
             while let Ok(stored) = still_planned(&mut own.main, &plan, rules.as_ref()).await
-                && !stored.replace(None).await?
+                && !stored.replace(None).await.map_err(|error| refusal.clone().at(error))?
             {
-                retries.after_conflict().await?;
+                retries.after_conflict().await.map_err(|error| refusal.clone().at(error))?;
             }
             return Err(refusal.at("all shards must run again"));
         }

@@ -207,11 +207,13 @@ def test_a_purge_reaches_the_files_of_a_first_load(sink, items):
     assert_mentions(finish(sink, status=1), "other table settings")
 
 
-def test_a_shard_that_a_purge_overtakes_does_not_bring_the_column_back(sink, items):
+@pytest.mark.parametrize("flags", [["--shard=0/2"], []])
+def test_a_rebuild_that_a_purge_overtakes_does_not_bring_the_column_back(sink, items, flags):
     source = Table({"v": STRING, "secret": STRING}, schemas=False)
     sink.feed(source.read_all({"id": 0, "secret": "hidden"}))
-    sink.write(source.insert(id=id, secret="hidden") for id in range(1, 100_000))
-    command = sink.frazil.command("rebuild", ITEMS, "--from-file", sink.dump, "--shard=0/2")
+    source.columns["added"] = STRING
+    sink.write(source.insert(id=id, secret="hidden", added="new") for id in range(1, 100_000))
+    command = sink.frazil.command("rebuild", ITEMS, "--from-file", sink.dump, *flags)
     with Process(command, sink.frazil.directory / "shard.log") as process:
         wait_until(lambda: list(sink.frazil.state_dir.glob("refold-*/catalog.db")), "its copy", 30, pause=0.001)
         process.popen.send_signal(signal.SIGSTOP)
@@ -220,6 +222,7 @@ def test_a_shard_that_a_purge_overtakes_does_not_bring_the_column_back(sink, ite
         process.popen.send_signal(signal.SIGCONT)
         assert process.wait() == 1
         assert_mentions(process.output(), "settings have changed")
+    assert "secret" in items.metadata()["properties"]["frazil.rules"]
     assert "secret" not in sink.types()
     assert not any("secret" in pq.read_schema(path).names for path in items.on_disk() if path.suffix == ".parquet")
 
