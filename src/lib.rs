@@ -34,6 +34,7 @@ mod state_dir;
 mod storage;
 mod stored_state;
 mod table;
+mod transactions;
 
 #[cfg(feature = "floor")]
 #[doc(hidden)]

@@ -19,6 +19,10 @@ pub enum Safeguard {
     ReplayDetection,
     /// An event that arrives after a newer truncate is dropped.
     TruncateMemory,
+    /// A point has every event that its END records count.
+    PointCountsEvents,
+    /// A point waits until every partition is read past it, since no END counts a snapshot's rows.
+    PointFollowsPartitions,
 }
 
 #[cfg(test)]
@@ -28,7 +32,7 @@ thread_local! {
 
 impl Safeguard {
     #[cfg(test)]
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Fence,
         Self::IndexCatchUp,
         Self::UnknownOutcome,
@@ -36,6 +40,8 @@ impl Safeguard {
         Self::LastPositions,
         Self::ReplayDetection,
         Self::TruncateMemory,
+        Self::PointCountsEvents,
+        Self::PointFollowsPartitions,
     ];
 
     /// Always true, except in tests.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::check_group::check_group;
 use super::finding::Findings;
 use super::sample::Sample;
 use crate::catalog::{self, Access, Catalog};
@@ -88,8 +89,12 @@ impl Checker {
         let (settings, from, mut batches) =
             (coordinator.settings(), topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "), Vec::new());
         let mut seen = BTreeSet::new();
-        let sample =
-            Sample { sampler: self.input.sampler(), registry: self.registry.as_ref(), skips_bad_records: false };
+        let sample = Sample {
+            sampler: self.input.sampler(),
+            registry: self.registry.as_ref(),
+            skips_bad_records: false,
+            is_from_end: false,
+        };
         for topic in topics {
             let mut decoder = sample.decode(&coordinator, topic, &self.topics[topic]).await?;
             if decoder.is_control() {
@@ -197,6 +202,19 @@ pub async fn run_checks(config: Arc<Config>, dump: Option<&Path>, mut findings: 
                 if let Some(tried) = checker.takeover(name, topics).await {
                     findings.tried(&format!("takeover of {name}"), tried)?;
                 }
+            }
+            let Checker { config, catalog, registry, input, topics, .. } = &checker;
+            let sample = Sample {
+                sampler: input.sampler(),
+                registry: registry.as_ref(),
+                skips_bad_records: true,
+                is_from_end: true,
+            };
+            for group in &config.transactions.topics {
+                findings.tried(
+                    &format!("transactions of {group}"),
+                    check_group(config, catalog, group, topics, &sample).await,
+                )?;
             }
         }
     }

@@ -30,7 +30,7 @@ pub async fn create_if_missing(config: &Config, text: &str, dump: Option<&Path>)
     coordinator.open(&*source, None).await?;
     let skips_bad_records = config.dead_letters.is_some();
     let (sample, mut batches) =
-        (Sample { sampler: source, registry: registry.as_ref(), skips_bad_records }, Vec::new());
+        (Sample { sampler: source, registry: registry.as_ref(), skips_bad_records, is_from_end: false }, Vec::new());
     for topic in &topics {
         let mut decoder = sample.decode(&coordinator, topic, &view.topics[topic]).await?;
         batches.extend(decoder.take()?.0);

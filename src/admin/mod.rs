@@ -8,6 +8,7 @@
 //! until then. Each step of `purge` can be repeated after a kill.
 
 mod check;
+mod check_group;
 mod claim;
 mod compare;
 mod completeness;

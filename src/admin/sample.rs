@@ -14,6 +14,8 @@ pub struct Sample<'a> {
     pub sampler: Arc<dyn Sampler>,
     pub registry: Option<&'a Registry>,
     pub skips_bad_records: bool,
+    /// Whether to take the last records instead.
+    pub is_from_end: bool,
 }
 
 impl Sample<'_> {
@@ -24,7 +26,8 @@ impl Sample<'_> {
             return Ok(decoder);
         };
         let at = TopicPartition { topic: name.clone(), partition };
-        for record in self.sampler.sample(&at, held.start, SAMPLE_RECORDS).await?.iter() {
+        let from = if self.is_from_end { held.start.max(held.end - SAMPLE_RECORDS as i64) } else { held.start };
+        for record in self.sampler.sample(&at, from, SAMPLE_RECORDS).await?.iter() {
             while let Err(fault) = decoder.decode(&at, &record) {
                 let cause = match (fault, self.registry) {
                     (Fault::NeedsSchema(request), Some(registry)) => {

@@ -7,6 +7,7 @@ use crate::change::Cause;
 use crate::connect::{ConnectorStatus, ObservedTable};
 use crate::observe::Health;
 use crate::observe::metrics::resident_bytes;
+use crate::query::GroupStatus;
 
 const CONNECTOR_STATES: [&str; 5] = ["unassigned", "running", "paused", "stopped", "failed"];
 const TABLE_STATES: [(&str, Health); 3] =
@@ -53,6 +54,35 @@ fn of_connector(status: &ConnectorStatus) {
     }
     for table in &status.observed.tables {
         of_table(&[connector, ("table", table.status.name.as_str())], table);
+    }
+    for group in &status.observed.groups {
+        of_group(&[connector, ("group", group.group.as_str())], group);
+    }
+}
+
+fn of_group(labels: &[(&'static str, &str)], group: &GroupStatus) {
+    let waiting = group.waiting_for.as_ref();
+    let gauges = [
+        ("frazil_point", "The number of the group's newest point.", group.point.map(i64::unsigned_abs)),
+        ("frazil_point_complete", "0 if that point may lack a part of a transaction.", group.complete.map(u64::from)),
+        (
+            "frazil_point_source_time_seconds",
+            "When the source committed its last transaction.",
+            group.source_ms.and_then(|ms| (ms / 1000).try_into().ok()),
+        ),
+        (
+            "frazil_group_overdue",
+            "1 while the group has waited longer than transactions.timeout.",
+            Some(waiting.is_some_and(|own| own.overdue).into()),
+        ),
+    ];
+    for (name, help, value) in gauges {
+        set(name, help, labels, value);
+    }
+    if let Some(waiting) = waiting {
+        let labels = [labels, &[("table", waiting.table.as_deref().unwrap_or_default())]].concat();
+        set("frazil_group_waiting", "1 while the group waits for this table.", &labels, Some(1));
+        set("frazil_group_missing_events", "Its changes that the next transaction lacks.", &labels, waiting.missing);
     }
 }
 

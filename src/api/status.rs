@@ -16,6 +16,7 @@ use crate::clock;
 use crate::connect::{ConnectorStatus, ObservedTable, Worker};
 use crate::observe::Report;
 use crate::observe::metrics::resident_bytes;
+use crate::query::GroupStatus;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of Connect whose API this is. Tools read the first two numbers to learn which routes there are.
@@ -93,6 +94,7 @@ struct ConnectorOverview<'a> {
     topics: &'a [Arc<str>],
     tables: &'a [ObservedTable],
     not_created: &'a [Report],
+    transactions: &'a [GroupStatus],
 }
 
 fn overview_of(status: &ConnectorStatus) -> ConnectorOverview<'_> {
@@ -103,6 +105,7 @@ fn overview_of(status: &ConnectorStatus) -> ConnectorOverview<'_> {
         topics: &status.observed.topics,
         tables: &status.observed.tables,
         not_created: &status.not_created,
+        transactions: &status.observed.groups,
     }
 }
 

@@ -112,6 +112,17 @@ impl From<Outcome<Loaded>> for Response {
     }
 }
 
+/// One table's part in a commit to several.
+pub struct TableCommit<'a> {
+    pub name: &'a TableName,
+    pub base: &'a Loaded,
+    pub requirements: Vec<TableRequirement>,
+    pub updates: Vec<TableUpdate>,
+}
+
+/// The tables as they are afterwards, and the metadata files that were written. A catalog gives all of either, or none.
+pub type JointResponse = (Outcome<Vec<Loaded>>, Vec<String>);
+
 #[async_trait]
 pub trait Catalog: Send + Sync {
     /// Tells this catalog from a copy of it.
@@ -132,6 +143,18 @@ pub trait Catalog: Send + Sync {
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
     ) -> Result<Response>;
+    /// Whether it has `commit_together`.
+    fn is_atomic(&self) -> bool {
+        false
+    }
+    /// One attempt, in which all tables change or none.
+    async fn commit_together(&self, _commits: Vec<TableCommit<'_>>) -> Result<JointResponse> {
+        Err(Error::stop("the catalog cannot commit to several tables at once"))
+    }
+    /// Whether it stores tags, and they hinder no maintenance of its own.
+    fn takes_tags(&self) -> bool {
+        true
+    }
     async fn list(&self) -> Result<Vec<TableName>>;
     /// Leaves the table's files. Only the demo drops tables, and only in a SQL catalog.
     async fn drop_table(&self, name: &TableName) -> Result<()> {

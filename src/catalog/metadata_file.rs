@@ -98,16 +98,18 @@ pub async fn stage_next(
 }
 
 impl Staged {
-    /// After a swap that succeeded, deletes the metadata files that have left the log. One that stays is an orphan.
+    /// Deletes the metadata files that have left the log. One that stays is an orphan.
+    pub async fn has_landed(self) -> Loaded {
+        for location in &self.superseded {
+            let _ = self.loaded.store.delete(location).await;
+        }
+        self.loaded
+    }
+
     pub async fn after_swap(self, swap: Outcome<()>) -> Response {
         let metadata_file = Some(self.loaded.location.clone());
         let outcome = match swap {
-            Outcome::Committed(()) => {
-                for location in &self.superseded {
-                    let _ = self.loaded.store.delete(location).await;
-                }
-                Outcome::Committed(self.loaded)
-            }
+            Outcome::Committed(()) => Outcome::Committed(self.has_landed().await),
             Outcome::Conflict => Outcome::Conflict,
             Outcome::Unknown(cause) => Outcome::Unknown(cause),
         };

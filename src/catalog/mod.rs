@@ -16,7 +16,7 @@ mod sql;
 
 use std::sync::Arc;
 
-pub use self::interface::{Access, Catalog, Loaded, NewTable, Outcome, Response};
+pub use self::interface::{Access, Catalog, Loaded, NewTable, Outcome, Response, TableCommit};
 pub use self::sql::sqlite_identity;
 use crate::config::{CatalogKind, Config};
 use crate::error::Result;

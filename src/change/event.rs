@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::cause::Cause;
 use super::offsets::{Offset, TopicPartition};
 use super::source_schema::SourceSchema;
+use super::transaction::TransactionBlock;
 
 /// How long a statement may have run before its commit, where events have the statement's time.
 const LONGEST_TRANSACTION_MS: i64 = 3_600_000;
@@ -167,6 +168,8 @@ pub enum Flag {
     InSnapshot = 8,
     /// A MongoDB update without its document.
     NoDocument = 16,
+    /// The last row of all the tables that a snapshot reads.
+    LastOfAllTables = 32,
 }
 
 /// Debezium's `source.snapshot`, where it says more than the event's operation does.
@@ -214,6 +217,8 @@ pub struct Event {
     /// Names the database's log, where the event has its statement's time, which does not rise in commit order.
     pub log: Option<u32>,
     pub flags: u8,
+    /// Read only where `[transactions]` is set.
+    pub transaction: Option<TransactionBlock>,
 }
 
 impl Event {
@@ -232,6 +237,7 @@ impl Event {
             schema: None,
             log: None,
             flags: 0,
+            transaction: None,
         }
     }
 
@@ -274,7 +280,7 @@ impl Event {
     }
 
     /// Positions compare only within one.
-    fn server(&self) -> Option<&str> {
+    pub fn server(&self) -> Option<&str> {
         self.source.as_deref()?.split('/').next()
     }
 

@@ -20,6 +20,7 @@ mod schema_id;
 mod shard;
 mod source_schema;
 pub mod time;
+mod transaction;
 
 use arrow::array::{Array, ArrayRef};
 
@@ -36,6 +37,7 @@ pub use self::record::{Record, Records};
 pub use self::schema_id::{SchemaFormat, SchemaId, SchemaRequest, SchemaText, Side};
 pub use self::shard::{RowShard, Shard};
 pub use self::source_schema::{InitialValue, SourceColumn, SourceSchema, UnchangedValue};
+pub use self::transaction::{Boundary, TransactionBlock, TransactionId};
 use crate::error::Result;
 
 /// Decoded records of one topic that share a schema.

@@ -137,15 +137,19 @@ async fn create(main: &Table) -> Result<Table> {
 
 /// The batch with the changelog's own columns in front.
 pub fn with_event_columns(batch: ChangeBatch) -> ChangeBatch {
+    let has_blocks = batch.events.iter().any(|event| event.transaction.is_some());
+    let blocks = has_blocks.then(|| (rows::transaction_columns(), rows::transaction_arrays(&batch.events)));
+    let (block_columns, block_arrays) = blocks.unzip();
     let stored_at: ArrayRef = Arc::new(
         TimestampMicrosecondArray::from_value(clock::now_ms() * 1000, batch.events.len()).with_timezone("+00:00"),
     );
     let row = batch.columns.iter().map(|column| Column { name: rows::stored_name(&column.name), ..column.clone() });
     ChangeBatch {
-        columns: own_columns().chain(row).collect(),
+        columns: own_columns().chain(block_columns.into_iter().flatten()).chain(row).collect(),
         arrays: rows::event_arrays(&batch.events)
             .into_iter()
             .chain([stored_at])
+            .chain(block_arrays.into_iter().flatten())
             .chain(batch.arrays.iter().cloned())
             .collect(),
         events: batch.events,

@@ -1,5 +1,6 @@
 //! Events as the columns of a changelog, and back.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -8,7 +9,10 @@ use arrow::array::{
 use arrow::datatypes::{Int32Type, Int64Type, TimestampMicrosecondType};
 
 use super::schemas::Schemas;
-use crate::change::{Column, ColumnType, Event, Op, Position, SnapshotMark, SourceSchema, TopicPartition};
+use crate::change::{
+    Column, ColumnType, Event, Op, Position, SnapshotMark, SourceSchema, TopicPartition, TransactionBlock,
+    TransactionId,
+};
 use crate::config::MetadataColumn;
 use crate::error::{Error, Result};
 
@@ -91,6 +95,18 @@ pub fn event_columns() -> Vec<Column> {
         .collect()
 }
 
+/// They follow `event_columns`, in the changelog of a table that has waited for transactions.
+pub fn transaction_columns() -> [Column; 2] {
+    ["_frazil_transaction", "_frazil_transaction_order"].map(|name| Column::new(name, ColumnType::Long))
+}
+
+pub fn transaction_arrays(events: &[Event]) -> [ArrayRef; 2] {
+    let longs = |value: fn(TransactionBlock) -> i64| {
+        Arc::new(events.iter().map(|event| event.transaction.map(value)).collect::<Int64Array>()) as ArrayRef
+    };
+    [longs(|block| block.id.0), longs(|block| block.order.get().into())]
+}
+
 /// One array for each of `event_columns`.
 pub fn event_arrays(events: &[Event]) -> Vec<ArrayRef> {
     let others: [ArrayRef; 8] = [
@@ -160,10 +176,11 @@ pub fn parse_events(arrays: &[ArrayRef], schemas: &Schemas) -> Result<Vec<Event>
             schema: None,
             log: None,
             flags: 0,
+            transaction: None,
         })
     };
     let mut events = (0..ops.len()).map(event).collect::<Result<Vec<_>>>()?;
-    if let [sources, ids, logs, flags] = rest {
+    if let [sources, ids, logs, flags, ..] = rest {
         let (mut source, mut schema) = (None::<Arc<str>>, None::<Arc<SourceSchema>>);
         let names = sources.as_string::<i32>().iter().zip(ids.as_primitive::<Int64Type>());
         let numbers = logs.as_primitive::<Int64Type>().iter().zip(flags.as_primitive::<Int32Type>());
@@ -176,6 +193,13 @@ pub fn parse_events(arrays: &[ArrayRef], schemas: &Schemas) -> Result<Vec<Event>
             }
             (event.source, event.schema) = (source.clone(), schema.clone());
             (event.log, event.flags) = (log.map(|log| log as u32), flags.unwrap_or(0) as u8);
+        }
+    }
+    if let [_, _, _, _, ids, orders] = rest {
+        let blocks = ids.as_primitive::<Int64Type>().iter().zip(orders.as_primitive::<Int64Type>());
+        for (event, (id, order)) in events.iter_mut().zip(blocks) {
+            let order = order.and_then(|order| NonZeroU32::new(order.try_into().ok()?));
+            event.transaction = id.zip(order).map(|(id, order)| TransactionBlock { id: TransactionId(id), order });
         }
     }
     Ok(events)

@@ -7,6 +7,8 @@ use roaring::RoaringBitmap;
 use crate::change::{Event, Offset, Op, TopicPartition};
 
 const SEGMENT_ROWS: usize = 1024;
+/// The memory that folding takes for each event beside its row: the event, its key, its change and several indexes.
+pub const FOLD_BYTES: usize = size_of::<Event>() + 300;
 
 /// The events that one file has of one partition between two offsets.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use arrow::array::{Array, ArrayRef, new_null_array};
 use roaring::RoaringBitmap;
 
 use super::file_cache::CachedFile;
-use super::rows::{REQUIRED_COLUMNS, event_columns, parse_events, source_name, source_tables};
+use super::rows::{REQUIRED_COLUMNS, event_columns, parse_events, source_name, source_tables, transaction_columns};
 use super::schemas::{self, Schemas};
 use crate::change::time::Unit;
 use crate::change::{Column, Event, Offset, Op, TopicPartition, cast, conform};
@@ -46,7 +46,7 @@ impl Projection {
         let own = |wanted: Column| {
             all.iter().find(|column| column.name == wanted.name && column.kind == wanted.kind).cloned()
         };
-        let own: Vec<Column> = event_columns().into_iter().map_while(own).collect();
+        let own: Vec<Column> = event_columns().into_iter().chain(transaction_columns()).map_while(own).collect();
         let mut stored = (own.len() >= REQUIRED_COLUMNS).then_some(own).ok_or_else(|| {
             Error::stop(format!(
                 "the changelog {} lacks some of its own columns; drop it, and Frazil starts a new one",

@@ -103,6 +103,7 @@ fn show(overview: &Overview, trends: &Trends) -> Result<()> {
         .iter()
         .flat_map(|status| status.publications.iter().flat_map(|own| own.lines(&status.name)))
         .try_for_each(print)?;
+    overview.transactions.iter().try_for_each(|group| print(safe_line(&group.line())))?;
     if statuses.iter().any(|status| status.state.is_none()) {
         print(
             "A state of \"-\" is unknown: no worker that runs, or has stopped the table, reports to this --state-dir.",

@@ -25,6 +25,8 @@ pub struct Shares {
     pub snapshots: usize,
     /// Metadata files and manifests that were just written to an object store.
     pub recent_files: usize,
+    /// What groups know of the transactions and events after their points.
+    pub transactions: usize,
 }
 
 impl Shares {
@@ -43,6 +45,7 @@ impl Shares {
             indexes: limit / 4 - (limit / 8).min(16 << 20),
             snapshots: limit / 16,
             recent_files: limit / 32,
+            transactions: limit / 16,
         }
     }
 }

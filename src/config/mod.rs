@@ -28,6 +28,7 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 mod text;
+mod transactions;
 mod types;
 mod unfed;
 
@@ -70,6 +71,7 @@ pub use self::start::{Start, parse_time_ms};
 pub use self::table::{DELETED_COLUMN, MetadataColumn, Mode, Resnapshot, SOURCE_TABLE_COLUMN, TableSettings};
 pub use self::takeover::TakeoverSettings;
 pub use self::text::{Properties, expand, has_reference, look_up, parse_properties, read_text};
+pub use self::transactions::{TransactionSettings, prefix_of};
 pub use self::types::{TypeOverride, TypeSettings};
 use crate::error::{Error, Result};
 
@@ -98,6 +100,7 @@ pub struct Config {
     pub connector: Option<Properties>,
     pub takeover: Option<TakeoverSettings>,
     pub routing: Option<Routing>,
+    pub transactions: TransactionSettings,
     naming: Naming,
     defaults: Arc<TableSettings>,
     pub tables: BTreeMap<TableName, Arc<TableSettings>>,
@@ -128,6 +131,7 @@ impl Config {
             connector: None,
             takeover: root.section("takeover", |section| TakeoverSettings::read(section, name.as_deref()))?,
             routing: root.section("routing", |section| Routing::read(section, &rewrites))?,
+            transactions: root.section("transactions", TransactionSettings::read)?,
             name,
             state_dir: root.text("state_dir")?.map_or_else(|| warehouse.join(".state"), PathBuf::from),
             warehouse,
@@ -167,6 +171,12 @@ impl Config {
         let routed = self.tables.iter().find(|(_, settings)| settings.topics.iter().any(|name| name == topic));
         let routed = routed.map(|(name, _)| name.clone()).or_else(|| self.routing.as_ref()?.table_for(topic).ok());
         routed.unwrap_or_else(|| self.naming.table_for(topic))
+    }
+
+    /// The transaction topic of the group that has this topic's table.
+    pub fn group_of_topic(&self, topic: &str) -> Option<&Arc<str>> {
+        let may_be_in_one = !self.transactions.topics.is_empty() && !self.transactions.has_topic(topic);
+        may_be_in_one.then(|| self.transactions.group_of(&self.table_for(topic), topic)).flatten()
     }
 
     /// Refuses topics that land on one table by accident. `earlier` are those that the table has had before.
@@ -242,6 +252,7 @@ impl Config {
                 access: access::Access::All,
             },
             mirrors: Vec::new(),
+            transactions: TransactionSettings::default(),
             dead_letters: self
                 .dead_letters
                 .as_ref()
@@ -292,7 +303,7 @@ impl Config {
         !is_dead_letters
             && !is_signals
             && topic != self.api.config_topic
-            && (matches || self.listed_topics().iter().any(|name| name == topic))
+            && (matches || self.transactions.has_topic(topic) || self.listed_topics().iter().any(|name| name == topic))
     }
 
     /// The consumer group. The default differs between sinks that write different tables or read different topics.

@@ -100,7 +100,13 @@ impl Connector {
     pub fn status(&self) -> ConnectorStatus {
         let known = self.known();
         let reports = known.states.as_ref().map(TableStates::current).unwrap_or_default();
-        ConnectorStatus::new(&self.name, known.phase.clone(), known.observed.clone(), reports)
+        let mut status = ConnectorStatus::new(&self.name, known.phase.clone(), known.observed.clone(), reports);
+        for group in &mut status.observed.groups {
+            group.take_report(
+                known.states.as_ref().and_then(|states| states.groups.current().get(&group.group).cloned()),
+            );
+        }
+        status
     }
 }
 

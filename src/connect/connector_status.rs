@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::trend::Point;
 use crate::error::Error;
 use crate::observe::{Health, Report, safe_line};
+use crate::query::GroupStatus;
 use crate::query::status::TableStatus;
 
 #[derive(Clone, Serialize)]
@@ -22,6 +23,7 @@ pub struct ObservedTable {
 #[derive(Clone, Default)]
 pub struct Observation {
     pub tables: Vec<ObservedTable>,
+    pub groups: Vec<GroupStatus>,
     pub topics: Vec<Arc<str>>,
     pub cluster_id: Option<String>,
     pub memory_limit: usize,

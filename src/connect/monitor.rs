@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::observe::safe_line;
 use crate::pipeline::route_topics;
 use crate::query::status::Digest;
+use crate::query::{GroupStatus, group_statuses};
 use crate::source::{Cluster, View};
 use crate::table::Table;
 use crate::table::profile::Profile;
@@ -67,6 +68,7 @@ struct Clients {
     view: View,
     catalog: Option<Arc<dyn Catalog>>,
     tables: BTreeMap<TableName, LoadedDigest>,
+    groups: Vec<GroupStatus>,
 }
 
 impl Monitor {
@@ -80,6 +82,7 @@ impl Monitor {
             let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
             connector.record(Observation {
                 tables: digests.map(|(name, digest)| self.sample(name, digest, &clients.view)).collect(),
+                groups: clients.groups.clone(),
                 topics: clients.view.topics.keys().cloned().collect(),
                 cluster_id: clients.cluster_id.clone(),
                 memory_limit: config.memory_limit,
@@ -142,6 +145,10 @@ impl Clients {
             None => with_timeout(catalog::connect(config, Access::Create)).await?,
         };
         self.catalog = Some(catalog.clone());
+        if !config.transactions.topics.is_empty() {
+            self.groups = with_timeout(group_statuses(config, &catalog)).await?;
+            self.groups.retain(|own| config.transactions.has_topic(&own.group));
+        }
         let (due, started) = (self.due(config), Instant::now());
         let mut affordable = SNAPSHOTS_A_SECOND * round(config).as_secs_f64();
         for names in due.chunks(CONCURRENT_LOADS) {

@@ -33,7 +33,7 @@ pub use self::previous_sink::{PreviousSink, TakenTable, TakeoverStart, marks, ow
 use crate::catalog::Catalog;
 use crate::change::{ChangeBatch, Column, Offsets, RecordFormat};
 use crate::changelog::{self, CachedFile};
-use crate::config::{Config, Mode, NewFields, Start, TableName, TableSettings};
+use crate::config::{Config, Mode, NewFields, Start, TableName, TableSettings, prefix_of};
 use crate::decode::Options;
 use crate::error::{Error, Result};
 use crate::source::Source;
@@ -169,6 +169,7 @@ impl Coordinator {
     }
 
     async fn align_table(&mut self, adopted: Option<&Profile>) -> Result<()> {
+        let is_in_group = self.is_in_group();
         let Some(main) = &mut self.main else { return Ok(()) };
         main.check_unencrypted()?;
         let exclusions = exclusion::examine(main).await?;
@@ -176,9 +177,9 @@ impl Coordinator {
         let profile = setup::align(main, &self.settings, &self.topics, adopted, &exclusions.properties).await?;
         main.update_owner().await?;
         exclusions.check(main)?;
-        if profile.mode == Mode::Upsert {
+        if profile.mode == Mode::Upsert || (is_in_group && profile.records != RecordFormat::Plain) {
             let loaded = changelog::load(main).await?;
-            if let Some(changelog) = &loaded {
+            if let Some(changelog) = loaded.as_ref().filter(|_| profile.mode == Mode::Upsert) {
                 stored_state::positions::store_after_rollback(main, changelog, self.config.memory_limit / 32).await?;
             }
             let mut changelog = changelog::open(main, loaded).await?;
@@ -194,6 +195,33 @@ impl Coordinator {
         }
         self.profile = Some(profile);
         Ok(())
+    }
+
+    fn is_in_group(&self) -> bool {
+        self.topics.iter().any(|topic| self.config.group_of_topic(topic).is_some())
+    }
+
+    /// A table whose topic was renamed on its way would otherwise run ahead of its group, and nobody would know.
+    fn check_group(&self, batches: &[ChangeBatch]) -> Result<()> {
+        let settings = &self.config.transactions;
+        if settings.topics.is_empty() || settings.lists(&self.name) {
+            return Ok(());
+        }
+        let mut events = batches.iter().filter_map(|batch| batch.events.iter().find(|own| own.transaction.is_some()));
+        let stray = events.find_map(|event| {
+            let group = settings.topics.iter().find(|group| Some(prefix_of(group)) == event.server())?;
+            (self.config.group_of_topic(&event.at.topic) != Some(group)).then_some((group, &event.at.topic))
+        });
+        let Some((group, topic)) = stray else { return Ok(()) };
+        Err(Error::bad_setting(format!(
+            "topic {topic} has changes of the transactions in {group}, which its name does not show; under \
+             [transactions.tables], set \"{}\" = \"{group}\", or \"\" to leave the table out of that group",
+            self.name
+        )))
+    }
+
+    pub fn has_changelog(&self) -> bool {
+        self.changelog.is_some()
     }
 
     pub fn settings(&self) -> &Arc<TableSettings> {
@@ -266,7 +294,8 @@ impl Coordinator {
                 self.name
             );
             let state = past_loss(stored_state::expand(main, main.state()?).await?, &name, &topic, &loss);
-            let edit = Edit { state: stored_state::bound(main, state).await?, ..Edit::default() };
+            let edit =
+                Edit { state: stored_state::bound(main, State { point: None, ..state }).await?, ..Edit::default() };
             main.commit_on_head(edit).await?.ok_or_else(|| Error::stale("it changed while a gap was being skipped"))?;
             self.align_table(None).await?;
         }
@@ -316,6 +345,7 @@ impl Coordinator {
             mode: self.profile.as_ref().map(|profile| profile.mode).or(self.settings.mode),
             key: self.profile.as_ref().map(|profile| profile.key.clone()).or(identifiers),
             follows_kafka_key: self.main.as_ref().is_none_or(|main| main.property(profile::CREATED) == Some(true)),
+            reads_transactions: !self.config.transactions.topics.is_empty(),
         })
     }
 
@@ -436,6 +466,7 @@ impl Coordinator {
                 layout::check_route(routing, &self.settings, batch)?;
             }
         }
+        self.check_group(&batches)?;
         if self.profile.is_none() {
             self.establish(&batches).await?;
         }

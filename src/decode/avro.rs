@@ -100,7 +100,7 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    fn items(&mut self, mut visit: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
+    pub fn items(&mut self, mut visit: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
         loop {
             let count = self.long()?;
             if count == 0 {

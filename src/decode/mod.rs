@@ -42,6 +42,7 @@ mod source_column;
 mod source_info;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod unmarked;
 mod wire;
 
@@ -62,6 +63,7 @@ use self::plan::Plan;
 use self::rows::Rows;
 use self::scalar::Scalar;
 use self::sink_layout::Reshaper;
+pub use self::transaction::BoundaryDecoder;
 use self::unmarked::{Hints, has_context};
 use crate::change::{
     Cause, ChangeBatch, Event, Flag, Op, Record, RecordFormat, SchemaRequest, SchemaText, Side, TopicPartition,
@@ -175,7 +177,7 @@ impl Decoder {
         let named_control = value.schema.as_ref().is_some_and(|schema| is_control_schema(&schema.name));
         let has_row_schemas = self.has_row_schemas(&value, record)?;
         let hints = Hints::new(&self.options, has_row_schemas);
-        let outline = match outline(value.body(), record, hints)? {
+        let outline = match outline(value.body(), record, hints, self.options.reads_transactions)? {
             Ok(outline) if !named_control => outline,
             Err(Control::InlineDdl { keeps_rows: true }) => return Ok(()),
             Err(Control::InlineDdl { .. }) => {
@@ -210,7 +212,13 @@ impl Decoder {
             _ => {}
         }
         let mode = self.options.mode.unwrap_or(default_mode(outline.record_format));
-        self.change(at, record, &outline, value.schema.as_ref(), mode)?;
+        // A flat row is first checked as it is read. An error in its syntax is to name a byte of the whole value.
+        self.change(at, record, &outline, value.schema.as_ref(), mode).map_err(|fault| {
+            match (&fault, value.body()) {
+                (Fault::Bad(_), Body::Json(text)) => cursor::Cursor::new(text).pass().err().unwrap_or(fault),
+                _ => fault,
+            }
+        })?;
         if first && outline.op != Op::Truncate {
             (self.options.record_format, self.options.mode) = (outline.record_format, Some(mode));
         }
@@ -321,6 +329,7 @@ impl Decoder {
             snapshot: outline.source.snapshot,
             source: source.clone(),
             log: outline.source.log(),
+            transaction: outline.transaction,
             flags: outline.source.flags(op) | if is_key_change { Flag::KeyChange as u8 } else { 0 },
             run: (keyless || op == Op::Read || outline.source.flags(op) != 0)
                 .then(|| record.header("__debezium.context.runId"))

@@ -21,6 +21,8 @@ pub struct Options {
     pub key: Option<Vec<String>>,
     /// Whether the table has its key from the records' Kafka keys, so that a record without one shows a dropped key.
     pub follows_kafka_key: bool,
+    /// Whether events get their transaction blocks.
+    pub reads_transactions: bool,
 }
 
 impl Options {
@@ -58,6 +60,7 @@ impl Options {
             record_format: RecordFormat::Unknown,
             key: None,
             follows_kafka_key: true,
+            reads_transactions: false,
         }
     }
 }

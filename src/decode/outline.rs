@@ -6,9 +6,10 @@ use super::fault::{Decoded, Fault, MAX_COLUMNS};
 use super::message::Body;
 use super::scalar::Scalar;
 use super::source_info::{SourceField, SourceInfo};
+use super::transaction::BlockFields;
 use super::unmarked::{Hints, has_context};
 use super::wire::Wire;
-use crate::change::{Op, Record, RecordFormat};
+use crate::change::{Op, Record, RecordFormat, TransactionBlock};
 
 pub struct Outline<'a> {
     pub record_format: RecordFormat,
@@ -17,6 +18,7 @@ pub struct Outline<'a> {
     /// For a record without an envelope, the record itself.
     pub after: Option<Body<'a>>,
     pub source: SourceInfo<'a>,
+    pub transaction: Option<TransactionBlock>,
     /// Whether the record says its operation, and whether a delete would come with its row. A flattened one may not.
     pub names_its_op: bool,
     pub marks_deletes: bool,
@@ -31,6 +33,7 @@ impl Outline<'_> {
             before: None,
             after: None,
             source: SourceInfo::default(),
+            transaction: None,
             names_its_op: true,
             marks_deletes: true,
         }
@@ -69,6 +72,8 @@ struct Members<'a> {
     flat_source: Option<SourceInfo<'a>>,
     /// The text of `after`, if nothing has checked yet that it is JSON.
     unchecked: Option<&'a str>,
+    /// None where blocks are not wanted.
+    transaction: Option<BlockFields>,
     control_names: u8,
     /// As JSON text.
     ddl: &'a str,
@@ -99,6 +104,9 @@ impl<'a> Members<'a> {
             "__deleted" => self.flat_deleted = Some(value),
             // The connector's own clock, not the source's.
             "__ts_ms" => {}
+            "__transaction_id" | "__transaction_data_collection_order" => {
+                self.set_in_block(name.trim_start_matches("__transaction_"), &value)
+            }
             _ => self.set_flat_source(name.strip_prefix("__source_").unwrap_or(&name[2..]), value),
         }
     }
@@ -106,6 +114,12 @@ impl<'a> Members<'a> {
     fn set_flat_source(&mut self, name: &str, value: Scalar<'a>) {
         if let Some(field) = SourceField::named(name) {
             self.flat_source.get_or_insert_default().set(field, value);
+        }
+    }
+
+    fn set_in_block(&mut self, name: &str, value: &Scalar<'_>) {
+        if let Some(fields) = &mut self.transaction {
+            fields.set(name, value);
         }
     }
 
@@ -138,6 +152,9 @@ impl<'a> Members<'a> {
                     self.after = row(self.unchecked.map_or_else(|| cursor.skip(), Ok)?);
                 }
                 "source" if cursor.peek() == b'{' => self.source.insert(SourceInfo::default()).read_json(cursor)?,
+                "transaction" if self.transaction.is_some() && cursor.peek() == b'{' => {
+                    cursor.members(|cursor, name| cursor.scalar().map(|value| self.set_in_block(&name, &value)))?
+                }
                 "ddl" => {
                     self.ddl = cursor.skip()?;
                     self.note("ddl");
@@ -166,6 +183,11 @@ impl<'a> Members<'a> {
                             Some(field) => source.set(field, input.scalar(wire)?),
                             None => input.skip(wire)?,
                         }
+                    }
+                }
+                ("transaction", Wire::Record(fields)) if self.transaction.is_some() => {
+                    for (name, wire) in fields {
+                        self.set_in_block(name, &input.scalar(wire)?);
                     }
                 }
                 (name, _) if Self::wants_scalar(name) => self.set_scalar(name, input.scalar(wire)?),
@@ -218,8 +240,13 @@ fn parse_op(value: Option<&Scalar<'_>>) -> Decoded<Op> {
     op.ok_or_else(|| Fault::bad("its op is none of c, r, u, d and t"))
 }
 
-pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded<Result<Outline<'a>, Control>> {
-    let mut members = Members::default();
+pub fn outline<'a>(
+    body: Body<'a>,
+    record: &Record<'a>,
+    hints: Hints,
+    reads_block: bool,
+) -> Decoded<Result<Outline<'a>, Control>> {
+    let mut members = Members { transaction: reads_block.then(BlockFields::default), ..Members::default() };
     match body {
         Body::Json(text) | Body::Text(text) => members.read_json(text)?,
         Body::Avro(wire, input) => members.read_avro(wire, input)?,
@@ -246,6 +273,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded
             before: members.before.flatten(),
             after: members.after.flatten(),
             source,
+            transaction: members.transaction.and_then(BlockFields::block),
             ..Outline::of_key(Op::Create)
         }));
     }
@@ -283,6 +311,7 @@ pub fn outline<'a>(body: Body<'a>, record: &Record<'a>, hints: Hints) -> Decoded
         before,
         after,
         source: members.flat_source.unwrap_or_default(),
+        transaction: members.transaction.and_then(BlockFields::block),
         names_its_op,
         marks_deletes,
     }))

@@ -16,6 +16,7 @@ pub struct SourceInfo<'a> {
     pub snapshot: SnapshotMark,
     /// Whether the event is part of a snapshot that is not incremental.
     pub in_snapshot: bool,
+    is_last_of_all: bool,
     pub connector: Cow<'a, str>,
     /// The server's logical name, then the database, the schema, and the table or collection.
     names: [Cow<'a, str>; 4],
@@ -101,7 +102,7 @@ impl<'a> SourceInfo<'a> {
         match (field, value) {
             (Field::TsMs, Scalar::Int(millis)) => self.ts_ms = Some(millis),
             (Field::Snapshot, Scalar::Text(text)) => {
-                self.snapshot = SnapshotMark::from_code(&text);
+                (self.snapshot, self.is_last_of_all) = (SnapshotMark::from_code(&text), text == "last");
                 self.in_snapshot = text == "true" || matches!(self.snapshot, SnapshotMark::First | SnapshotMark::Last);
             }
             (Field::Snapshot, flag) => self.in_snapshot = flag.as_bool() == Some(true),
@@ -185,6 +186,7 @@ impl<'a> SourceInfo<'a> {
 
     pub fn flags(&self, op: Op) -> u8 {
         match op {
+            Op::Read | Op::Create if self.is_last_of_all => Flag::InSnapshot as u8 | Flag::LastOfAllTables as u8,
             Op::Read | Op::Create if self.in_snapshot => Flag::InSnapshot as u8,
             Op::Read => 0,
             _ if self.is_first_transaction => Flag::FirstTransaction as u8,

@@ -11,8 +11,9 @@ use super::work::{Effort, Work};
 use super::{orphans, retention};
 use crate::config::MaintenanceSettings;
 use crate::error::Result;
-use crate::stored_state;
+use crate::stored_state::points;
 use crate::table::{Table, profile};
+use crate::{clock, stored_state};
 
 /// Nobody uses time travel on internal tables, so their snapshots only have to outlast a read.
 const INTERNAL_HISTORY: Duration = Duration::from_secs(600);
@@ -47,13 +48,15 @@ pub async fn clean(
     work.changed_tags +=
         expire::change_refs(table, RefChange::DailyTags(settings.daily_tags), commit_lock, dry_run).await?;
     if allows(table, settings.expire) {
-        work.removed_refs += expire::change_refs(table, RefChange::RemoveOutlived, commit_lock, dry_run).await?;
-        let due = expire::due(table, settings).len();
+        let pinned = points::first_needed(table, clock::now_ms()).await?;
+        work.removed_refs +=
+            expire::change_refs(table, RefChange::RemoveOutlived { pinned }, commit_lock, dry_run).await?;
+        let due = expire::due(table, settings, pinned).len();
         if dry_run {
             work.expired_snapshots += due;
         } else if due > if effort.is_bounded() { table.metadata().snapshots().len() / 20 } else { 0 } {
             table.check_owner().await?;
-            expire::expire(table, &|table| expire::due(table, settings), commit_lock, work).await?;
+            expire::expire(table, &|table| expire::due(table, settings, pinned), commit_lock, work).await?;
         }
     }
     if seeks_orphans && allows(table, settings.orphans) {
@@ -84,11 +87,21 @@ pub async fn bound_state_metadata(main: &Table) -> Result<()> {
     Ok(())
 }
 
+/// For the table of points, which belongs to no one main table.
+pub async fn clean_points(points: &mut Table, seeks_orphans: bool) -> Result<()> {
+    let settings = internal_retention(&points.settings().maintenance);
+    clean(points, &settings, &Mutex::default(), Effort::Background, seeks_orphans, &mut Work::default()).await
+}
+
 async fn expire_if_large(table: &mut Table, settings: &MaintenanceSettings) -> Result<()> {
     let is_large = settings.yields_to_size && retention::is_overfull(table.metadata());
-    if !is_large || !allows(table, settings.expire) || expire::due(table, settings).is_empty() {
+    if !is_large || !allows(table, settings.expire) {
+        return Ok(());
+    }
+    let pinned = points::first_needed(table, clock::now_ms()).await?;
+    if expire::due(table, settings, pinned).is_empty() {
         return Ok(());
     }
     table.check_owner().await?;
-    expire::expire(table, &|table| expire::due(table, settings), &Mutex::default(), &mut Work::default()).await
+    expire::expire(table, &|table| expire::due(table, settings, pinned), &Mutex::default(), &mut Work::default()).await
 }

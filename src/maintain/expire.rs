@@ -31,8 +31,9 @@ fn daily_tag_change(table: &Table, days: usize) -> (Vec<TableRequirement>, Vec<T
     (requirements, set.into_iter().map(tag).chain(removals).collect())
 }
 
-fn outlived_ref_change(table: &Table) -> (Vec<TableRequirement>, Vec<TableUpdate>) {
-    let refs = retention::outlived_refs(table.metadata(), &table.loaded().refs, table.branch(), clock::now_ms());
+fn outlived_ref_change(table: &Table, pinned: Option<i64>) -> (Vec<TableRequirement>, Vec<TableUpdate>) {
+    let mut refs = retention::outlived_refs(table.metadata(), &table.loaded().refs, table.branch(), clock::now_ms());
+    refs.extend(retention::tags_of_old_points(table.metadata(), &table.loaded().refs, pinned));
     let removal = |(name, reference): (String, SnapshotReference)| {
         (ref_is(&name, Some(reference.snapshot_id)), TableUpdate::RemoveSnapshotRef { ref_name: name })
     };
@@ -42,7 +43,8 @@ fn outlived_ref_change(table: &Table) -> (Vec<TableRequirement>, Vec<TableUpdate
 pub enum RefChange {
     /// Keeps one tag for each of this many days.
     DailyTags(usize),
-    RemoveOutlived,
+    /// Points need the snapshots from the sequence number `pinned` on.
+    RemoveOutlived { pinned: Option<i64> },
 }
 
 /// Returns how many branches and tags changed, or in a dry run would.
@@ -54,7 +56,7 @@ pub async fn change_refs(
 ) -> Result<usize> {
     let plan = |table: &Table| match change {
         RefChange::DailyTags(days) => daily_tag_change(table, days),
-        RefChange::RemoveOutlived => outlived_ref_change(table),
+        RefChange::RemoveOutlived { pinned } => outlived_ref_change(table, pinned),
     };
     let count = plan(table).1.len();
     if count > 0 && !dry_run {
@@ -69,8 +71,11 @@ pub async fn change_refs(
     Ok(count)
 }
 
-pub fn due(table: &Table, settings: &MaintenanceSettings) -> BTreeSet<i64> {
-    retention::expired(table.metadata(), &table.loaded().refs, table.branch(), settings, clock::now_ms())
+pub fn due(table: &Table, settings: &MaintenanceSettings, pinned: Option<i64>) -> BTreeSet<i64> {
+    let mut due = retention::expired(table.metadata(), &table.loaded().refs, table.branch(), settings, clock::now_ms());
+    let sequence = |id: &i64| table.metadata().snapshot_by_id(*id).map(|snapshot| snapshot.sequence_number());
+    due.retain(|id| pinned.is_none() || sequence(id) < pinned);
+    due
 }
 
 /// Expires the snapshots that `due` picks and no published version needs, and deletes the files that only they used.

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-pub use self::clean::{bound_metadata, bound_state_metadata};
+pub use self::clean::{bound_metadata, bound_state_metadata, clean_points};
 use self::clean::{clean, internal_retention};
 use self::compact::Compaction;
 use self::plan::Thresholds;
@@ -98,7 +98,12 @@ impl Maintainer {
         clean(&mut self.table, &settings, &self.commit_lock, effort, seeks_orphans, &mut work).await?;
         let changelog = match self.changelog.take() {
             Some(mut changelog) => changelog.refresh().await.map(|()| Some(changelog))?,
-            None if profile.is_some_and(|profile| profile.mode == Mode::Upsert) => changelog::load(&self.table).await?,
+            None if profile.is_some_and(|own| {
+                own.mode == Mode::Upsert || self.table.state().is_ok_and(|state| state.point.is_some())
+            }) =>
+            {
+                changelog::load(&self.table).await?
+            }
             None => None,
         };
         if let Some(mut changelog) = changelog {

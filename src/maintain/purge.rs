@@ -10,7 +10,7 @@ use iceberg::TableUpdate;
 use parquet::file::metadata::ParquetMetaDataReader;
 use tokio::sync::Mutex;
 
-use super::retention::DAILY_TAG;
+use super::retention::is_own_tag;
 use super::work::Work;
 use super::{expire, orphans};
 use crate::coordinator::exclusion::stored_in;
@@ -34,7 +34,7 @@ pub fn check(table: &Table, columns: &BTreeSet<String>) -> Result<()> {
              and drop this one with its files"
         )));
     }
-    let others = table.loaded().refs.iter().filter(|(name, _)| *name != table.branch() && !name.starts_with(DAILY_TAG));
+    let others = table.loaded().refs.iter().filter(|(name, _)| *name != table.branch() && !is_own_tag(name));
     for (name, reference) in others {
         if !stored_in(table.metadata(), table.metadata().snapshot_by_id(reference.snapshot_id), columns).is_empty() {
             return Err(Error::stop(format!(
@@ -64,15 +64,11 @@ pub async fn drop_columns(table: &mut Table, columns: &BTreeSet<String>) -> Resu
     }
 }
 
-/// Expires every snapshot that `is_due`, with the daily tags on them.
+/// Expires every snapshot that `is_due`, with Frazil's tags on them.
 async fn expire_all(table: &mut Table, is_due: &(dyn Fn(&Table, i64) -> bool + Sync), work: &mut Work) -> Result<()> {
     table.refresh().await?;
     let untag = |table: &Table| {
-        let tags = table
-            .loaded()
-            .refs
-            .iter()
-            .filter(|(name, tag)| name.starts_with(DAILY_TAG) && is_due(table, tag.snapshot_id));
+        let tags = table.loaded().refs.iter().filter(|(name, tag)| is_own_tag(name) && is_due(table, tag.snapshot_id));
         Ok(Change::metadata(
             Vec::new(),
             tags.map(|(name, _)| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect(),

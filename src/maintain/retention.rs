@@ -7,6 +7,7 @@ use iceberg::spec::{MAIN_BRANCH, Snapshot, SnapshotReference, SnapshotRetention,
 use crate::change::time::format_date;
 use crate::clock::millis;
 use crate::config::MaintenanceSettings;
+use crate::stored_state::points::POINT_TAG;
 use crate::table::state::{SUMMARY_KEY, ancestry, copy_key};
 
 const DAY_MS: i64 = 86_400_000;
@@ -66,6 +67,18 @@ pub fn daily_tags(
     )
 }
 
+pub fn is_own_tag(name: &str) -> bool {
+    name.starts_with(DAILY_TAG) || name.starts_with(POINT_TAG)
+}
+
+/// `pinned` is the sequence number from which points need the table's snapshots, if any do.
+pub fn tags_of_old_points(metadata: &TableMetadata, refs: &Refs, pinned: Option<i64>) -> Refs {
+    let sequence = |tag: &SnapshotReference| metadata.snapshot_by_id(tag.snapshot_id).map(|own| own.sequence_number());
+    let old =
+        refs.iter().filter(|(name, tag)| name.starts_with(POINT_TAG) && (pinned.is_none() || sequence(tag) < pinned));
+    old.map(|(name, tag)| (name.clone(), tag.clone())).collect()
+}
+
 fn expiry_property(metadata: &TableMetadata, name: &str) -> Option<i64> {
     metadata.properties().get(&format!("history.expire.{name}"))?.parse().ok()
 }
@@ -81,7 +94,7 @@ pub fn outlived_refs(metadata: &TableMetadata, refs: &Refs, branch: &str, now_ms
             .is_some_and(|(limit, snapshot)| now_ms - snapshot.timestamp_ms() > limit)
     };
     refs.iter()
-        .filter(|(name, _)| ![MAIN_BRANCH, branch].contains(&name.as_str()) && !name.starts_with(DAILY_TAG))
+        .filter(|(name, _)| ![MAIN_BRANCH, branch].contains(&name.as_str()) && !is_own_tag(name))
         .filter(|(name, _)| !metadata.properties().contains_key(&copy_key(name)))
         .filter(|(_, reference)| is_outlived(reference))
         .map(|(name, reference)| (name.clone(), reference.clone()))

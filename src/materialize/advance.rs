@@ -6,10 +6,10 @@ use super::progress::{Inputs, Progress};
 use super::round::Round;
 use super::schema_diff::ColumnChange;
 use super::transitions::{self, Transition};
-use super::{Materializer, StepOutcome, fits_no_type, sources};
+use super::{Materializer, StepOutcome, append, fits_no_type, sources};
 use crate::change::{Column, ColumnType, Event};
 use crate::changelog::{self, Window};
-use crate::config::{DeleteFormat, SOURCE_TABLE_COLUMN};
+use crate::config::{DeleteFormat, Mode, SOURCE_TABLE_COLUMN};
 use crate::error::{Error, Result};
 use crate::safeguard::Safeguard;
 use crate::table::Altered;
@@ -52,6 +52,7 @@ impl Materializer {
             index_budget: &self.index_budget,
             row_ids: &mut self.row_ids,
             budget_bytes: *budget_bytes,
+            must_stage: false,
         })
     }
 
@@ -66,6 +67,11 @@ impl Materializer {
             return Ok(Some(outcome));
         }
         progress.has_caught_up = false;
+        if inputs.profile.mode == Mode::Append {
+            append::stage(&self.main, &cut.window, &mut progress.staged).await?;
+            progress.reach(cut.offsets, cut.applied, &inputs.changelog);
+            return Ok(None);
+        }
         let context = transitions::Context {
             schemas: &inputs.schemas,
             settings: &self.settings.clone(),
@@ -91,7 +97,8 @@ impl Materializer {
             cut.end_before(&later, &progress.state, &inputs.changelog);
         }
         let (mut expired, is_dump) = (std::mem::take(&mut progress.state.expired), self.is_partial);
-        let mut round = self.round(inputs, progress).await?;
+        let must_stage = !self.may_commit_at(&cut.offsets);
+        let mut round = Round { must_stage, ..self.round(inputs, progress).await? };
         round.drop_unidentified(&mut cut.window)?;
         round.check_start(&cut.window, &mut expired, is_dump).await?;
         let mut draft = match inputs.identity.is_key {
@@ -103,9 +110,8 @@ impl Materializer {
             Some(deletes) => Some((draft, deletes)),
             None => round.stage(draft).await.map(|_| None)?,
         };
-        (progress.state.offsets, progress.state.expired) = (cut.offsets, expired);
-        progress.state.applied = Some((inputs.changelog.metadata().uuid(), cut.applied));
-        progress.has_changed = true;
+        progress.state.expired = expired;
+        progress.reach(cut.offsets, cut.applied, &inputs.changelog);
         match draft {
             Some((draft, deletes)) => self.commit_draft(inputs, progress, draft, deletes).await.map(Some),
             None => Ok(None),
@@ -117,7 +123,8 @@ impl Materializer {
         let (columns, fields) = (&inputs.columns, self.main.schema().as_struct().fields());
         let has_null = |column: usize| {
             let rows = window.events.iter().zip(&window.places);
-            let mut rows = rows.filter(|(event, _)| event.op.writes_row() || self.settings.soft_deletes);
+            let keeps_deletes = self.settings.soft_deletes || inputs.profile.mode == Mode::Append;
+            let mut rows = rows.filter(|(event, _)| event.op.writes_row() || keeps_deletes);
             rows.any(|(_, (batch, row))| window.batches[*batch][column].is_null(*row))
         };
         let is_checked = |at: &usize| fields[*at].required && !inputs.profile.key.contains(&columns[*at].name);

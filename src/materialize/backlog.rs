@@ -6,15 +6,12 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::cut::{self, Queue};
-use crate::change::{Column, Event, Offset, Offsets, TopicPartition};
-use crate::changelog::segments::{FileSegments, Segment, Segmenter};
+use crate::change::{Column, Offset, Offsets, TopicPartition};
+use crate::changelog::segments::{FOLD_BYTES, FileSegments, Segment, Segmenter};
 use crate::changelog::{FileCache, Projection, Window};
 use crate::error::Result;
 use crate::table::state::State;
 use crate::table::{Entry, Selection, Table};
-
-/// The memory that folding takes for each event beside its row: the event, its key, its change and several indexes.
-const FOLD_BYTES: usize = size_of::<Event>() + 300;
 
 /// Remembers the segments of each pending file, so that a file is scanned for them only once.
 #[derive(Default)]

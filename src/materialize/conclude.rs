@@ -1,24 +1,19 @@
 //! Decides what becomes of the staged changes: they are committed once nothing is in doubt, and otherwise the table waits.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::answers::{self, Answer, Request};
-use super::deletes::remove_rows;
 use super::doubts::Doubt;
 use super::progress::{Inputs, Progress};
-use super::round::Draft;
 use super::sources::have_all_passed;
 use super::wait::{self, Wait};
 use super::{Materializer, StepOutcome, sources};
 use crate::change::{Cause, FoldMemory, Offsets};
 use crate::config::Resnapshot;
 use crate::error::{Error, Result};
-use crate::stored_state;
-use crate::table::state::State;
-use crate::table::{Edit, Landed, profile};
 
 /// A waiting table spends about a tenth of its time on comparing itself with a snapshot again.
 const COMPARISON_PAUSE: u32 = 10;
@@ -53,7 +48,9 @@ impl Materializer {
         }
         let Some((doubt, count, _)) = progress.staged.doubts.iter().next() else {
             return Ok(match lagging {
-                _ if progress.has_changed && !awaits_partitions => return self.commit_staged(inputs, progress).await,
+                _ if progress.has_changed && !awaits_partitions && self.may_commit_at(&progress.state.offsets) => {
+                    return self.commit_staged(inputs, progress).await;
+                }
                 _ if has_advanced && !progress.has_caught_up => StepOutcome::Staged,
                 Some(at) if !progress.state.offsets.covers(ends) || awaits_partitions => StepOutcome::Held(at),
                 _ if awaits_partitions => StepOutcome::Undecided,
@@ -115,73 +112,6 @@ impl Materializer {
         Ok(awaits_partitions)
     }
 
-    /// Commits one cut, with nothing staged before it.
-    pub(super) async fn commit_draft(
-        &mut self,
-        inputs: &Inputs,
-        progress: &mut Progress,
-        draft: Draft,
-        mut edit: Edit,
-    ) -> Result<StepOutcome> {
-        edit.added.extend(draft.written.iter().map(|file| file.new.clone()));
-        edit.removed.extend(inputs.contents.files().filter(|_| draft.cleared).cloned());
-        let Some(landed) = self.commit(inputs, progress, edit).await? else { return Ok(StepOutcome::Conflict) };
-        if let Some(index) = &mut self.index {
-            let written = draft.written.into_iter().map(|file| (file.new.file.file_path().to_owned(), file.keys));
-            index.accept(&landed, &draft.deleted, written.collect(), &draft.gone)?;
-        }
-        Ok(applied(progress))
-    }
-
-    async fn commit_staged(&mut self, inputs: &Inputs, progress: &mut Progress) -> Result<StepOutcome> {
-        let (mut edit, mut unused) = (Edit::default(), Vec::new());
-        let index = self.index.take_if(|_| progress.staged.is_in_index);
-        if let Some(index) = &index {
-            remove_rows(&self.main, &index.live, &progress.staged.deleted, inputs.format, &mut edit).await?;
-            // A staged file that has since been replaced was never in the table.
-            let removed: HashSet<String> = edit.removed.iter().map(|entry| entry.path().to_owned()).collect();
-            let (replaced, kept): (Vec<_>, Vec<_>) =
-                progress.staged.added.drain(..).partition(|new| removed.contains(new.file.file_path()));
-            unused = replaced.iter().map(|new| new.file.file_path().to_owned()).collect();
-            let never_committed: HashSet<&String> = unused.iter().collect();
-            edit.removed.retain(|entry| !never_committed.contains(&entry.path().to_owned()));
-            edit.added.extend(kept);
-        }
-        let landed = self.commit(inputs, progress, edit).await;
-        // What is left is an orphan.
-        let _ = self.main.delete_files(unused).await;
-        let Some(landed) = landed? else { return Ok(StepOutcome::Conflict) };
-        self.index = self.index.take().or(index);
-        if let Some(index) = &mut self.index {
-            index.accept(&landed, &Default::default(), Vec::new(), &[])?;
-        }
-        Ok(applied(progress))
-    }
-
-    /// From here on the staged files are the commit driver's, which knows when they may be deleted.
-    async fn commit(&mut self, inputs: &Inputs, progress: &mut Progress, mut edit: Edit) -> Result<Option<Landed>> {
-        progress.is_spent = true;
-        let mut state = State { topic_ids: inputs.changelog.state()?.topic_ids, ..std::mem::take(&mut progress.state) };
-        let has_open_end = state.fold.values().any(FoldMemory::has_open_ended_snapshot);
-        for (cause, count) in &progress.staged.losses {
-            state.count_loss(*cause, *count);
-        }
-        if self.settings.key.is_none() {
-            edit.properties.insert(profile::KEY.to_owned(), serde_json::to_string(&inputs.profile.key)?);
-            edit.properties.retain(|name, key| self.main.metadata().properties().get(name) != Some(key));
-        }
-        if !progress.staged.answers.is_empty() {
-            edit.properties.extend([answers::property(&self.main, &progress.staged.answers)?]);
-        }
-        edit.state = stored_state::bound(&self.main, state.clone()).await?;
-        let Some(landed) = self.main.commit_on_head(edit).await? else { return Ok(None) };
-        self.backlog.release(state.applied_sequence(inputs.changelog.metadata()));
-        self.expanded = landed.edit.state.fold_id.clone().map(|id| State { fold_id: Some(id), ..state });
-        self.refolds = 0;
-        self.may_have_open_questions |= has_open_end;
-        Ok(Some(landed))
-    }
-
     /// Stores the answer for each snapshot that the table waits at. Returns how many rows those lack.
     pub async fn answer(&mut self, answer: Resnapshot) -> Result<u64> {
         let progress = self.progress.as_ref().ok_or_else(|| Error::stale("it changed meanwhile"))?;
@@ -220,8 +150,4 @@ impl Materializer {
         let request = Request { ms: now_ms, sources: wait.needs_snapshot_of.clone(), after: kafka_ends, cut, count };
         Ok(Some((request.sources.iter().map(source).collect(), request)))
     }
-}
-
-fn applied(progress: &mut Progress) -> StepOutcome {
-    StepOutcome::CutApplied { losses: progress.staged.losses.drain(..).filter(|(_, count)| *count > 0).collect() }
 }

@@ -11,9 +11,11 @@
 
 mod advance;
 pub mod answers;
+mod append;
 mod assemble;
 mod backlog;
 mod buckets;
+mod commit;
 mod conclude;
 mod cut;
 pub mod deletes;
@@ -23,6 +25,7 @@ mod entries;
 mod examples;
 mod expired;
 mod fold;
+mod follow_up;
 mod history;
 mod index;
 mod index_budget;
@@ -61,6 +64,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::backlog::{Backlog, Limits};
+use self::follow_up::FollowUp;
 use self::index::KeyIndex;
 pub use self::index::{Identity, identity, index_before_commit};
 pub use self::index_budget::IndexBudget;
@@ -78,16 +82,28 @@ use crate::error::Result;
 use crate::stored_state;
 use crate::table::evolve::Evolution;
 use crate::table::profile::Profile;
-use crate::table::state::State;
-use crate::table::{Altered, LiveRows, Table, fits_no_type};
+use crate::table::state::{PointMark, State};
+use crate::table::{Altered, Edit, LiveRows, Table, fits_no_type};
 
 const MAX_REFOLDS: u32 = 3;
+
+/// A table's part in its group's next point.
+pub struct Target {
+    pub cut: Offsets,
+    pub mark: PointMark,
+}
 
 pub struct Materializer {
     pub main: Table,
     changelog: Option<Table>,
     until: Option<Offsets>,
     original: Option<Table>,
+    /// With one, it folds exactly that far, and leaves the commit to the caller.
+    pub target: Option<Target>,
+    /// The edit for that commit, until the caller takes it.
+    prepared: Option<(Option<Edit>, FollowUp)>,
+    /// Whether the table has a changelog even in append mode.
+    is_in_group: bool,
     settings: Arc<TableSettings>,
     index: Option<KeyIndex>,
     index_budget: Arc<IndexBudget>,
@@ -130,6 +146,9 @@ impl Materializer {
             changelog: None,
             until: None,
             original: None,
+            target: None,
+            prepared: None,
+            is_in_group: false,
             index: None,
             index_budget,
             row_ids: RowIds::default(),
@@ -159,10 +178,19 @@ impl Materializer {
         Self { patience, is_partial, ..self }
     }
 
+    pub fn in_group(self, is_in_group: bool) -> Self {
+        Self { is_in_group, ..self }
+    }
+
+    fn may_commit_at(&self, cut: &Offsets) -> bool {
+        self.target.as_ref().is_none_or(|target| cut.covers(&target.cut))
+    }
+
     /// Gives the staged changes up, and deletes their files.
     pub async fn unstage(&mut self) {
-        let Some(progress) = self.progress.take().filter(|progress| progress.staged.is_in_index) else { return };
-        self.index = None;
+        self.drop_prepared().await;
+        let Some(progress) = self.progress.take() else { return };
+        self.index.take_if(|_| progress.staged.is_in_index);
         // What is left is an orphan.
         let _ = self
             .main
@@ -173,6 +201,20 @@ impl Materializer {
     pub fn release_history(&mut self, allowed_bytes: usize) {
         for table in self.changelog.iter_mut().chain([&mut self.main]) {
             table.release_history(allowed_bytes);
+        }
+    }
+
+    /// Loads the main table again, and returns its changelog if it has one.
+    pub async fn refresh(&mut self) -> Result<Option<Table>> {
+        self.main.refresh().await?;
+        self.refresh_changelog().await.inspect(|changelog| self.changelog.clone_from(changelog))
+    }
+
+    async fn refresh_changelog(&mut self) -> Result<Option<Table>> {
+        match self.changelog.take() {
+            Some(changelog) if self.until.is_some() => Ok(Some(changelog)),
+            Some(mut changelog) => changelog.refresh().await.map(|()| Some(changelog)),
+            None => changelog::load(&self.main).await,
         }
     }
 
@@ -195,17 +237,12 @@ impl Materializer {
     async fn prepare(&mut self) -> Result<Result<(Table, Profile), StepOutcome>> {
         self.main.refresh().await?;
         self.settings = self.main.settings().clone();
-        let Some(mut profile) = Profile::of(self.main.metadata())?.filter(|profile| profile.mode == Mode::Upsert)
-        else {
+        let has_changelog = |profile: &Profile| profile.mode == Mode::Upsert || self.is_in_group;
+        let Some(mut profile) = Profile::of(self.main.metadata())?.filter(has_changelog) else {
             return Ok(Err(StepOutcome::Idle));
         };
         profile.key = profile.renamed_key(&self.settings);
-        let changelog = match self.changelog.take() {
-            Some(changelog) if self.until.is_some() => Some(changelog),
-            Some(mut changelog) => changelog.refresh().await.map(|()| Some(changelog))?,
-            None => changelog::load(&self.main).await?,
-        };
-        let Some(mut changelog) = changelog else { return Ok(Err(StepOutcome::Idle)) };
+        let Some(mut changelog) = self.refresh_changelog().await? else { return Ok(Err(StepOutcome::Idle)) };
         // The changelog's columns are found by name, so they must be renamed before the main table's are.
         if self.until.is_none()
             && self.settings.renamed.keys().any(|old| changelog.schema().field_by_name(old).is_some())
@@ -226,6 +263,7 @@ impl Materializer {
         }
         let format = effective_format(&self.main, &profile)?;
         if self.settings.deletes.is_some()
+            && profile.mode == Mode::Upsert
             && self.main.contents().await?.deletes().any(|delete| delete.delete_format() != Some(format))
         {
             return self.convert(format).await.map(Err);
@@ -240,7 +278,14 @@ impl Materializer {
         kafka_ends: &Offsets,
         budget_bytes: usize,
     ) -> Result<StepOutcome> {
-        let ends = self.until.clone().map_or_else(|| changelog.state().map(|log| log.offsets), Ok)?;
+        let mut ends = self.until.clone().map_or_else(|| changelog.state().map(|log| log.offsets), Ok)?;
+        if let Some(target) = &self.target {
+            // A changelog that has started anew lacks events that the point was chosen by.
+            if !ends.covers(&target.cut) {
+                return Ok(StepOutcome::Conflict);
+            }
+            ends = target.cut.clone();
+        }
         let refolds =
             self.refolds < MAX_REFOLDS && self.progress.as_ref().is_some_and(|own| own.is_worth_refolding(&ends));
         self.refolds += u32::from(refolds);

@@ -8,6 +8,8 @@ use crate::table::Altered;
 pub enum StepOutcome {
     /// Rows, deletes and the cut were committed. With the losses that the user has accepted in them.
     CutApplied { losses: Vec<(Cause, u64)> },
+    /// The edit that takes the table to its group's point is ready, and the group is to commit it.
+    Prepared,
     /// Changes were worked out and not committed yet.
     Staged,
     /// The changelog is folded, and events that are about to arrive may decide what it leaves open.
@@ -36,7 +38,7 @@ impl StepOutcome {
 
     /// Whether another step should follow at once.
     pub fn leaves_work(&self) -> bool {
-        !matches!(self, Self::Held(_) | Self::Idle | Self::Undecided | Self::Waiting(_))
+        !matches!(self, Self::Held(_) | Self::Idle | Self::Prepared | Self::Undecided | Self::Waiting(_))
     }
 }
 

@@ -81,6 +81,12 @@ impl Progress {
         }
     }
 
+    /// `applied` is the changelog's sequence number up to which every file is before `cut`.
+    pub fn reach(&mut self, cut: Offsets, applied: i64, changelog: &Table) {
+        (self.state.offsets, self.state.applied) = (cut, Some((changelog.metadata().uuid(), applied)));
+        self.has_changed = true;
+    }
+
     pub fn still_holds(&self, main: &Table, changelog: &Table, ends: &Offsets) -> bool {
         self.base == base_of(main, changelog)
             && main.has_fields_of(&self.written_with)

@@ -61,6 +61,8 @@ pub struct Round<'a> {
     pub index_budget: &'a Arc<IndexBudget>,
     pub row_ids: &'a mut RowIds,
     pub budget_bytes: usize,
+    /// The cut ends short of the point that the table is to reach.
+    pub must_stage: bool,
 }
 
 /// The changes of one cut.
@@ -171,7 +173,11 @@ impl<'a> Round<'a> {
         let may_become_doubt = self.memory.values().any(|memory| {
             memory.oldest_unexplained().is_some() || memory.snapshot.is_some_and(|own| own.awaits_comparison())
         });
-        !self.staged.is_in_index && self.staged.doubts.is_empty() && draft.doubted.is_empty() && !may_become_doubt
+        !self.must_stage
+            && !self.staged.is_in_index
+            && self.staged.doubts.is_empty()
+            && draft.doubted.is_empty()
+            && !may_become_doubt
     }
 
     /// Adds the changes to those that are staged. Returns the rows that they added.

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::group_states::GroupStates;
 use super::log::safe_line;
 use super::metrics;
 use crate::change::Cause;
@@ -24,6 +25,7 @@ pub enum Activity {
     Consume,
     Ingest,
     Materialize,
+    Group,
     Maintain,
     Publish,
 }
@@ -89,11 +91,12 @@ fn fields_of(cause: &Error) -> (Option<&str>, Option<i32>) {
 pub struct TableStates {
     state_dir: Option<PathBuf>,
     tables: Arc<Mutex<BTreeMap<TableName, TableState>>>,
+    pub groups: GroupStates,
 }
 
 impl TableStates {
     pub fn new(state_dir: Option<&Path>) -> Self {
-        Self { state_dir: state_dir.map(Path::to_owned), tables: Arc::default() }
+        Self { state_dir: state_dir.map(Path::to_owned), tables: Arc::default(), groups: GroupStates::new(state_dir) }
     }
 
     fn tables(&self) -> MutexGuard<'_, BTreeMap<TableName, TableState>> {

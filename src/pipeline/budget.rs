@@ -1,7 +1,8 @@
 //! Keeps a process's tables within their shares of `memory.limit`.
 //!
 //! Locks are taken in one order: a maintenance permit, then the table's commit lock, then a cut permit. Whoever holds a
-//! later one never waits for an earlier one. The permits for flushes and loads are held with no other.
+//! later one never waits for an earlier one. A group takes its tables' commit locks in the order of their names.
+//! The permits for flushes and loads are held with no other.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -116,7 +117,7 @@ impl Budget {
         )
     }
 
-    fn bytes_per_permit(&self, tables: usize) -> usize {
+    pub fn bytes_per_permit(&self, tables: usize) -> usize {
         (self.shares.cuts / self.concurrency.min(tables).max(1)).min(256 << 20)
     }
 

@@ -10,6 +10,17 @@ use crate::changelog::FileCache;
 use crate::table::Table;
 use crate::table::profile::Profile;
 
+/// Who moves the main table.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Control {
+    /// Its own materializer.
+    #[default]
+    Own,
+    /// That has done all that it can in this run.
+    Ended,
+    Group,
+}
+
 #[derive(Default)]
 pub struct Channels {
     /// The main table as ingestion last saw it, once it exists.
@@ -24,6 +35,10 @@ pub struct Channels {
     pub skips_gap: AtomicBool,
     /// Wakes the materializer.
     pub has_changes: Notify,
+    pub has_changes_for_group: Notify,
+    pub control: watch::Sender<Control>,
+    /// Its group has met an error in folding it that no retry mends.
+    pub has_failed_in_group: AtomicBool,
     /// The rows of the last flushes, for the materializer.
     pub file_cache: Arc<FileCache>,
     pub is_materializing: watch::Sender<bool>,
@@ -46,6 +61,7 @@ impl Channels {
         self.skips_gap.store(false, Relaxed);
         self.main.send_replace(main.cloned());
         self.has_changes.notify_one();
+        self.has_changes_for_group.notify_one();
     }
 
     pub fn announce_commit(&self) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::channels::Channels;
+use super::channels::{Channels, Control};
 use super::signal;
 use super::table_run::{FINAL_TIMEOUT, TableRun};
 use crate::catalog::Catalog;
@@ -20,12 +20,12 @@ use crate::retry::Retries;
 use crate::table::Table;
 
 /// After a signal, no new cut is begun later than this; the changelog keeps the rest.
-const DRAIN_TIME: Duration = Duration::from_secs(20);
+pub const DRAIN_TIME: Duration = Duration::from_secs(20);
 /// A table whose cut waits longer than this, and a few commit intervals, for one partition is reported as stuck.
 const LAGGING_PARTITION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long a connector may take to bring to one partition what it has brought to another.
-const PRODUCER_DELAY: Duration = Duration::from_secs(3);
+pub const PRODUCER_DELAY: Duration = Duration::from_secs(3);
 
 pub struct MaterializeStage {
     pub run: Arc<TableRun>,
@@ -34,8 +34,28 @@ pub struct MaterializeStage {
 }
 
 impl MaterializeStage {
-    /// Ends once ingestion has, and the changelog is applied.
-    pub async fn run_until(self, ingested: CancellationToken) {
+    /// Ends once ingestion has, and the changelog is applied. In a group it works only while that lets it.
+    pub async fn run_until(self, ingested: CancellationToken, group_ended: Option<CancellationToken>) {
+        let Some(group_ended) = group_ended else { return self.run_alone(ingested).await };
+        let mut control = self.channels.control.subscribe();
+        while group_ended
+            .run_until_cancelled(async { control.wait_for(|own| *own == Control::Own).await.is_ok() })
+            .await
+            == Some(true)
+        {
+            self.run_alone(ingested.clone()).await;
+            let has_ended = ingested.is_cancelled() || self.run.stop.is_cancelled();
+            self.channels
+                .control
+                .send_if_modified(|own| (has_ended && *own == Control::Own).then(|| *own = Control::Ended).is_some());
+        }
+    }
+
+    fn is_held(&self) -> bool {
+        *self.channels.control.borrow() == Control::Group
+    }
+
+    async fn run_alone(&self, ingested: CancellationToken) {
         let mut materializer = None;
         self.work(&mut materializer, ingested).await;
         if let Some(materializer) = &mut materializer {
@@ -48,7 +68,7 @@ impl MaterializeStage {
         let (mut retries, mut backoff) = (Retries::new(run.targets.is_some()), Retries::for_conflicts());
         let mut ends = EndsHistory::default();
         let (mut conflicts, mut signalled, mut held_since) = (0, None, None);
-        loop {
+        while !self.is_held() {
             let (is_last, flushes) = (ingested.is_cancelled(), channels.flush_count());
             if process.shutdown.is_cancelled() && signalled.get_or_insert_with(Instant::now).elapsed() >= DRAIN_TIME {
                 return;
@@ -122,73 +142,86 @@ impl MaterializeStage {
             }
             _ => process.states.working(name, Activity::Materialize),
         }
-        match outcome {
-            StepOutcome::Waiting(wait) => process.states.waiting(name, Some((wait.cause, wait.message.clone()))),
-            StepOutcome::Idle => process.states.waiting(name, None),
-            StepOutcome::CutApplied { losses } => {
-                process.states.waiting(name, None);
-                for (cause, count) in losses {
-                    process.states.warn(
-                        name,
-                        &format!("it has gone on past the cause {cause}, as its settings allow"),
-                        *count,
-                    );
-                }
-            }
-            _ => {}
-        }
-        if outcome.has_committed() {
-            self.channels.announce_commit();
-        }
-    }
-
-    /// None while there is no main table, or it has not passed its checks.
-    async fn open(&self) -> Result<Option<Materializer>> {
-        let (name, process) = (&self.run.name, &self.run.process);
-        let mut main = self.channels.main.borrow().clone();
-        if main.is_none() && self.channels.is_open.load(Relaxed) {
-            main = Table::load(&self.catalog, name, &process.config.settings_of(name)).await?;
-        }
-        let materializer = main.map(|main| Materializer::new(main, process.budget.indexes.clone()));
-        // A run that is meant to end has read all that there is. In another, more is on its way at any moment.
-        let patience = if self.run.targets.is_some() {
-            Duration::ZERO
-        } else {
-            2 * process.config.commit_interval + PRODUCER_DELAY
-        };
-        let is_dump = self.run.targets.is_some() && process.source.cluster().is_none();
-        Ok(materializer.map(|own| own.fed_by(self.channels.file_cache.clone()).with_patience(patience, is_dump)))
+        report_outcome(&self.run, &self.channels, outcome);
     }
 
     async fn step(&self, materializer: &mut Option<Materializer>, waits_for: &Offsets) -> Result<StepOutcome> {
-        let (run, process) = (&self.run, &self.run.process);
         let uuid = self.channels.main.borrow().as_ref().map(|main| main.metadata().uuid());
         materializer.take_if(|own| uuid.is_some_and(|uuid| uuid != own.main.metadata().uuid()));
         if materializer.is_none() {
-            *materializer = self.open().await?;
+            *materializer = open_materializer(&self.run, &self.channels, &self.catalog).await?;
         }
         let Some(materializer) = materializer else { return Ok(StepOutcome::Idle) };
-        materializer.release_history(process.snapshot_bytes());
+        materializer.release_history(self.run.process.snapshot_bytes());
         let _commit_guard = self.channels.commit_lock.lock().await;
-        let permit = process.budget.cut_permit(process.router.table_count());
-        let (_permit, budget_bytes) = run.wait_for_permit(Activity::Materialize, permit).await;
-        let started = Instant::now();
-        let mut outcome = materializer.step(waits_for, budget_bytes).await;
-        if let Ok(StepOutcome::Waiting(wait)) = &mut outcome {
-            signal::ask_for_snapshot(run, materializer, wait).await;
+        if self.is_held() {
+            return Ok(StepOutcome::Idle);
         }
-        let has_committed = outcome.as_ref().is_ok_and(StepOutcome::has_committed);
-        metrics::materialized(&run.name, started.elapsed(), has_committed);
-        if has_committed {
-            // A failure is ignored here, since maintenance meets it too and reports it.
-            let _ = crate::maintain::bound_metadata(&mut materializer.main).await;
-            // A state table's snapshots are small, so it is enough to look now and then.
-            let main = &materializer.main;
-            if main.metadata().last_sequence_number() % 32 == 0 && main.state().is_ok_and(|own| own.fold_id.is_some()) {
-                let _ = crate::maintain::bound_state_metadata(main).await;
+        step(&self.run, materializer, waits_for).await
+    }
+}
+
+pub fn report_outcome(run: &TableRun, channels: &Channels, outcome: &StepOutcome) {
+    let (name, states) = (&run.name, &run.process.states);
+    match outcome {
+        StepOutcome::Waiting(wait) => states.waiting(name, Some((wait.cause, wait.message.clone()))),
+        StepOutcome::Idle => states.waiting(name, None),
+        StepOutcome::CutApplied { losses } => {
+            states.waiting(name, None);
+            for (cause, count) in losses {
+                states.warn(name, &format!("it has gone on past the cause {cause}, as its settings allow"), *count);
             }
         }
-        outcome
+        _ => {}
+    }
+    if outcome.has_committed() {
+        channels.announce_commit();
+    }
+}
+
+/// None while there is no main table, or it has not passed its checks.
+pub async fn open_materializer(
+    run: &TableRun,
+    channels: &Channels,
+    catalog: &Arc<dyn Catalog>,
+) -> Result<Option<Materializer>> {
+    let (name, process) = (&run.name, &run.process);
+    let mut main = channels.main.borrow().clone();
+    if main.is_none() && channels.is_open.load(Relaxed) {
+        main = Table::load(catalog, name, &process.config.settings_of(name)).await?;
+    }
+    let materializer =
+        main.map(|main| Materializer::new(main, process.budget.indexes.clone()).in_group(run.group.is_some()));
+    // A run that is meant to end has read all that there is. In another, more is on its way at any moment.
+    let patience =
+        if run.targets.is_some() { Duration::ZERO } else { 2 * process.config.commit_interval + PRODUCER_DELAY };
+    let is_dump = run.targets.is_some() && process.source.cluster().is_none();
+    Ok(materializer.map(|own| own.fed_by(channels.file_cache.clone()).with_patience(patience, is_dump)))
+}
+
+/// The caller holds the table's commit lock.
+pub async fn step(run: &TableRun, materializer: &mut Materializer, waits_for: &Offsets) -> Result<StepOutcome> {
+    let permit = run.process.budget.cut_permit(run.process.router.table_count());
+    let (_permit, budget_bytes) = run.wait_for_permit(Activity::Materialize, permit).await;
+    let started = Instant::now();
+    let mut outcome = materializer.step(waits_for, budget_bytes).await;
+    if let Ok(StepOutcome::Waiting(wait)) = &mut outcome {
+        signal::ask_for_snapshot(run, materializer, wait).await;
+    }
+    let has_committed = outcome.as_ref().is_ok_and(StepOutcome::has_committed);
+    metrics::materialized(&run.name, started.elapsed(), has_committed);
+    if has_committed {
+        bound_metadata(&mut materializer.main).await;
+    }
+    outcome
+}
+
+/// After a commit. A failure is ignored here, since maintenance meets it too and reports it.
+pub async fn bound_metadata(main: &mut Table) {
+    let _ = crate::maintain::bound_metadata(main).await;
+    // A state table's snapshots are small, so it is enough to look now and then.
+    if main.metadata().last_sequence_number() % 32 == 0 && main.state().is_ok_and(|own| own.fold_id.is_some()) {
+        let _ = crate::maintain::bound_state_metadata(main).await;
     }
 }
 

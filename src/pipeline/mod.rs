@@ -10,6 +10,7 @@
 mod budget;
 mod channels;
 mod exclusions;
+mod group;
 mod ingest;
 mod maintain;
 mod materialize;

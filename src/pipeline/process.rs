@@ -6,6 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::budget::Budget;
 use super::routes::Router;
+use crate::change::TopicPartition;
 use crate::config::Config;
 use crate::observe::TableStates;
 use crate::source::{Source, View};
@@ -22,6 +23,14 @@ pub struct Process {
 impl Process {
     pub fn view(&self) -> Arc<View> {
         self.source.view().borrow().clone()
+    }
+
+    /// Whether this process moves, maintains and publishes the group's tables. The transaction topic decides, once it is there.
+    pub fn owns_group(&self, group: &Arc<str>) -> bool {
+        let view = self.view();
+        let first_table = || view.topics.keys().find(|topic| self.config.group_of_topic(topic) == Some(group));
+        let topic = view.topics.get_key_value(group).map(|(name, _)| name).or_else(first_table);
+        topic.is_some_and(|topic| view.owned.contains(&TopicPartition { topic: topic.clone(), partition: 0 }))
     }
 
     /// What one holder of a table may keep of its snapshots between uses.

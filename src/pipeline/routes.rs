@@ -9,7 +9,7 @@ pub type Routes = BTreeMap<TableName, BTreeSet<Arc<str>>>;
 
 pub fn route_topics<'a>(config: &Config, topics: impl IntoIterator<Item = &'a Arc<str>>) -> Routes {
     let mut routes = Routes::new();
-    for topic in topics {
+    for topic in topics.into_iter().filter(|topic| !config.transactions.has_topic(topic)) {
         routes.entry(config.table_for(topic)).or_default().insert(topic.clone());
     }
     routes

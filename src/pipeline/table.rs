@@ -24,8 +24,17 @@ pub struct Clients {
     pub has_new_dead_letters: Arc<AtomicBool>,
 }
 
-pub async fn run_table(run: Arc<TableRun>, clients: Arc<Clients>) -> Result<()> {
-    let channels = Arc::new(Channels::default());
+/// What a table shares with its group.
+#[derive(Default)]
+pub struct Signals {
+    pub channels: Arc<Channels>,
+    pub ingested: CancellationToken,
+    /// None for a table in no group.
+    pub group_ended: Option<CancellationToken>,
+}
+
+pub async fn run_table(run: Arc<TableRun>, clients: Arc<Clients>, signals: Signals) -> Result<()> {
+    let Signals { channels, ingested, group_ended } = signals;
     let ingestion = IngestContext { run: run.clone(), channels: channels.clone(), services: clients.ingest.clone() };
     let materializer =
         MaterializeStage { run: run.clone(), channels: channels.clone(), catalog: clients.catalog.clone() };
@@ -37,8 +46,8 @@ pub async fn run_table(run: Arc<TableRun>, clients: Arc<Clients>) -> Result<()> 
     };
     let publisher = PublishStage { run: run.clone(), channels: channels.clone(), mirrors: clients.mirrors.clone() };
 
-    let (ingested, materialized) = (CancellationToken::new(), CancellationToken::new());
-    let materializing = cpu::spawn(materializer.run_until(ingested.clone()));
+    let materialized = CancellationToken::new();
+    let materializing = cpu::spawn(materializer.run_until(ingested.clone(), group_ended));
     let maintaining = cpu::spawn(maintainer.clone().run_until(ingested.clone()));
     let publishing = cpu::spawn(publisher.clone().run_until(materialized.clone()));
     let ingesting = cpu::spawn(ingest(Arc::new(ingestion))).await;

@@ -25,6 +25,8 @@ pub struct TableRun {
     pub name: TableName,
     /// In a run that is meant to end: how far the table must get.
     pub targets: Option<Offsets>,
+    /// The transaction topic of its group.
+    pub group: Option<Arc<str>>,
     /// Cancelled by a signal, or when the table stops.
     pub stop: CancellationToken,
     /// How far this process has read.
@@ -33,7 +35,9 @@ pub struct TableRun {
 
 impl TableRun {
     pub fn new(process: Arc<Process>, name: TableName, targets: Option<Offsets>) -> Self {
-        Self { stop: process.shutdown.child_token(), process, name, targets, read: Mutex::default() }
+        let group =
+            process.router.topics_of(&name).iter().find_map(|topic| process.config.group_of_topic(topic).cloned());
+        Self { stop: process.shutdown.child_token(), group, process, name, targets, read: Mutex::default() }
     }
 
     pub fn topics(&self) -> BTreeSet<Arc<str>> {
@@ -57,6 +61,9 @@ impl TableRun {
     /// That is the job of the worker that owns one of its partitions, which is chosen by the table's name so that
     /// tables spread evenly.
     pub fn is_ours(&self) -> bool {
+        if let Some(group) = &self.group {
+            return self.process.owns_group(group);
+        }
         let (view, topics) = (self.process.view(), self.topics());
         let partitions: Vec<_> = view.partitions(&topics).map(|(at, _)| at).collect();
         let choice = xxhash_rust::xxh3::xxh3_64(self.name.to_string().as_bytes()) as usize;

@@ -1,20 +1,23 @@
 //! Starts a task for each table as its topics appear, and ends when they have.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Budget;
+use super::channels::Control;
 use super::exclusions::ExclusionCheck;
+use super::group::{Group, Member};
 use super::ingest::IngestServices;
 use super::process::Process;
 use super::progress;
 use super::routes::Router;
-use super::table::{Clients, run_table};
+use super::table::{Clients, Signals, run_table};
 use super::table_run::TableRun;
 use crate::catalog::Catalog;
 use crate::change::Offsets;
@@ -69,6 +72,7 @@ impl Pipeline {
             clients: Arc::new(Clients { ingest, catalog, mirrors, has_new_dead_letters }),
             until_idle,
             runs: Vec::new(),
+            groups: BTreeMap::new(),
             tasks: JoinSet::new(),
         };
         tables.run().await
@@ -81,6 +85,8 @@ struct Tables {
     clients: Arc<Clients>,
     until_idle: bool,
     runs: Vec<Arc<TableRun>>,
+    /// By their transaction topics. A table's task outlasts its group's.
+    groups: BTreeMap<Arc<str>, Arc<Group>>,
     tasks: JoinSet<(TableName, Result<()>)>,
 }
 
@@ -119,7 +125,7 @@ impl Tables {
     }
 
     fn start_new(&mut self) {
-        let (process, view) = (&self.process, self.process.view());
+        let (process, view, mut new_groups) = (&self.process, self.process.view(), Vec::new());
         for name in process.router.add(&process.config, view.topics.keys()) {
             let settings = process.config.settings_of(&name);
             if let Some((format, reason)) = settings.deletes.zip(settings.deletes_reason.as_ref()) {
@@ -129,8 +135,24 @@ impl Tables {
             let run =
                 Arc::new(TableRun::new(process.clone(), name.clone(), self.clients.ingest.limit.clone().or_else(ends)));
             self.runs.push(run.clone());
-            let work = crate::cpu::spawn(run_table(run, self.clients.clone()));
+            let mut signals = Signals::default();
+            if let Some(topic) = &run.group {
+                self.groups.retain(|_, group| !group.has_ended.is_cancelled());
+                let group = self.groups.entry(topic.clone()).or_insert_with(|| {
+                    new_groups.push(topic.clone());
+                    let targets = self.until_idle.then(|| view.topics.clone());
+                    Arc::new(Group::new(topic.clone(), process.clone(), self.clients.ingest.clone(), targets))
+                });
+                signals.channels.control.send_replace(Control::Group);
+                signals.group_ended = Some(group.has_ended.clone());
+                let member = Member::new(run.clone(), signals.channels.clone(), signals.ingested.clone());
+                group.arrivals.lock().unwrap_or_else(PoisonError::into_inner).push(member);
+            }
+            let work = crate::cpu::spawn(run_table(run, self.clients.clone(), signals));
             self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
+        }
+        for topic in new_groups {
+            crate::cpu::spawn(self.groups[&topic].clone().run());
         }
     }
 }

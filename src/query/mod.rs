@@ -5,6 +5,7 @@
 //! prints them.
 
 mod changes;
+mod groups;
 mod lookup;
 mod overview;
 mod scan;
@@ -12,6 +13,7 @@ pub mod status;
 mod time_travel;
 
 pub use self::changes::ChangeFeed;
+pub use self::groups::{GroupStatus, group_statuses};
 pub use self::lookup::{Unloadable, find_own_table, find_table, load_all};
 pub use self::overview::{Overview, gather};
 pub use self::scan::{AsOf, TableScan};

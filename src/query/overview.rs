@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::groups::{GroupStatus, group_statuses};
 use super::lookup::{Unloadable, load_all};
 use super::status::{Digest, TableStatus};
 use crate::catalog::{self, Access};
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::observe::{Health, Report, TableStates};
+use crate::error::{Error, ErrorKind, Result};
+use crate::observe::{GroupStates, Health, Report, TableStates};
 use crate::publish::Publications;
 use crate::source::{Cluster, View};
+use crate::stored_state::points;
 use crate::table::Table;
 use crate::table::profile::Profile;
 
@@ -21,6 +23,7 @@ pub struct Overview {
     /// The reports on tables that are in trouble before they exist.
     pub not_created: Vec<Report>,
     pub unloadable: Vec<Unloadable>,
+    pub transactions: Vec<GroupStatus>,
     /// Why the workers' reports are unknown.
     #[serde(skip)]
     unread: Option<Error>,
@@ -56,7 +59,20 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
         digest.stored.publications = Some(Publications::read(config, &table).await);
         digest
     };
-    let (digests, unloadable) = load_all(config, &catalog::connect(config, Access::Existing).await?, summarize).await?;
+    let catalog = catalog::connect(config, Access::Existing).await?;
+    let (digests, mut unloadable) = load_all(config, &catalog, summarize).await?;
+    let mut transactions = match group_statuses(config, &catalog).await {
+        // Credentials that are only for some tables need not reach that one.
+        Err(error) if error.kind == ErrorKind::Denied && config.transactions.topics.is_empty() => Vec::new(),
+        Err(error) => {
+            unloadable.push(Unloadable { table: points::name().to_string(), error: error.to_string() });
+            Vec::new()
+        }
+        Ok(groups) => groups,
+    };
+    for group in &mut transactions {
+        group.take_report(GroupStates::saved(&config.state_dir, &group.group));
+    }
     let kafka = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
     let mut statuses: Vec<TableStatus> = digests.iter().map(|digest| digest.status(kafka.as_ref())).collect();
     let reports = TableStates::reports(&config.state_dir);
@@ -70,5 +86,5 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
         }
     }
     without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
-    Ok(Overview { tables: statuses, not_created: without_table, unloadable, unread })
+    Ok(Overview { tables: statuses, not_created: without_table, unloadable, transactions, unread })
 }

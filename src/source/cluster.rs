@@ -100,6 +100,14 @@ impl Cluster {
 
     /// The topics that `wanted` picks, with their ids and what they hold.
     pub fn topics(&self, wanted: impl Fn(&str) -> bool) -> Result<Topics> {
+        self.topics_with_ids(wanted, |names| self.topic_ids(names))
+    }
+
+    pub fn topics_with_ids(
+        &self,
+        wanted: impl Fn(&str) -> bool,
+        ids_of: impl FnOnce(&[&str]) -> BTreeMap<String, String>,
+    ) -> Result<Topics> {
         let metadata = self.consumer.fetch_metadata(None, TIMEOUT).map_err(|error| self.failure(&error))?;
         let is_internal =
             |name: &str| matches!(name, "__consumer_offsets" | "__transaction_state" | "__share_group_state");
@@ -109,7 +117,7 @@ impl Cluster {
             .filter(|topic| !is_internal(topic.name()) && !topic.partitions().is_empty() && wanted(topic.name()))
             .collect();
         let names: Vec<&str> = found.iter().map(|topic| topic.name()).collect();
-        let ids = self.topic_ids(&names);
+        let ids = ids_of(&names);
         let topic = |topic: &&rdkafka::metadata::MetadataTopic| {
             let id = ids.get(topic.name()).cloned();
             (

@@ -96,7 +96,6 @@ impl Outbox {
 }
 
 impl Inbox {
-    #[cfg(feature = "floor")]
     pub fn new(limit: usize) -> Self {
         Self::among(&Queued::new(usize::MAX), limit)
     }

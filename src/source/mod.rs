@@ -73,6 +73,15 @@ pub trait Source: Sampler {
     async fn topic_id(&self, _topic: &Arc<str>) -> Option<String> {
         None
     }
+    /// The topics that `is_wanted` picks, as they are at this moment. Their ids are the view's, which saves a request.
+    async fn current_topics(&self, is_wanted: Arc<dyn for<'a> Fn(&'a str) -> bool + Send + Sync>) -> Result<Topics> {
+        let view = self.view().borrow().clone();
+        let Some(cluster) = self.cluster() else {
+            return Ok(view.topics.clone().into_iter().filter(|(name, _)| is_wanted(name)).collect());
+        };
+        let ids = view.topic_ids().into_iter().map(|(name, id)| (name.to_string(), id)).collect();
+        tokio::task::spawn_blocking(move || cluster.topics_with_ids(|name| is_wanted(name), |_| ids)).await?
+    }
     /// A topic as it is at this moment, where the view may lag. None from a source that holds only a part of it.
     async fn current(&self, topic: &Arc<str>) -> Result<Option<Topic>>;
 }

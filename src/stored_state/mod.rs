@@ -2,7 +2,7 @@
 //!
 //! It lives in internal Iceberg tables, which are created when first needed. The state table (`_state`) holds what the
 //! fold remembers between cuts, the keys table (`_keys`) each key's last trimmed event, and the rebuild table
-//! (`_rebuild`) the work of shards. This module reads and commits to them, through the catalog and the storage. It never
+//! (`_rebuild`) the work of shards. The table `points` has the states of groups that readers can pin. This module reads and commits to them, through the catalog and the storage. It never
 //! commits to a main table.
 //!
 //! Each row is committed before the commit that relies on it, and every row that is still needed is in its table's
@@ -10,6 +10,7 @@
 
 mod fold;
 mod internal_table;
+pub mod points;
 pub mod positions;
 pub mod rebuild;
 

@@ -40,7 +40,7 @@ use iceberg::spec::{FormatVersion, SchemaRef, SnapshotRef, TableMetadata};
 
 pub use self::alter::{AlterAttempts, Altered, check_version, fits_no_type};
 pub use self::chunks::{EncodedFile, SharedRows};
-pub use self::commit::{Change, Landed, Writer};
+pub use self::commit::{Change, Landed, Recorder, Writer, commit_together};
 use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
 #[cfg(feature = "floor")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iceberg::spec::{Snapshot, SnapshotRef, TableMetadata};
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Cause, FoldMemory, Offsets};
+use crate::change::{Cause, FoldMemory, Offset, Offsets};
 use crate::error::{Error, Result};
 
 pub const SUMMARY_KEY: &str = "frazil.state";
@@ -51,6 +51,16 @@ pub struct State {
     /// For a main table: the id under which its state table holds a larger `fold`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fold_id: Option<String>,
+    /// For a main table whose cut is that of a point.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub point: Option<PointMark>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PointMark {
+    pub number: i64,
+    /// The offset in the transaction topic after the point's last END.
+    pub offset: Offset,
 }
 
 fn is_first_epoch(epoch: &u32) -> bool {

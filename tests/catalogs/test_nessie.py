@@ -41,6 +41,13 @@ def test_position_deletes(shop, nessie):
     assert current_format(shop.load()) == "position"
 
 
+def test_a_new_column(shop, nessie):
+    shop.sync()
+    shop.frazil.configure(defaults={"metadata_columns": ["offset"]})
+    shop.sync()
+    assert "_offset" in shop.load().schema().column_names
+
+
 @pytest.mark.parametrize("command", ["check", "run"])
 @pytest.mark.parametrize("setting", WANTS_VECTORS)
 def test_vectors_are_refused_before_a_table_is_made(shop, nessie, setting, command):

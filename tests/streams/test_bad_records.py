@@ -172,3 +172,11 @@ def test_log_lines_name_their_table_topic_partition_and_snapshot_in_fields(sink,
     lines = [line for line in map(json.loads, log.splitlines()) if line.get("table") == ITEMS]
     assert {(line["topic"], line["partition"]) for line in lines if "partition" in line} == {(TOPIC, 2)}
     assert sink.table().current_snapshot().snapshot_id in [line.get("snapshot") for line in lines]
+
+
+def test_an_error_in_a_rows_syntax_names_a_byte_of_the_whole_value(sink):
+    table = Table(schemas=False)
+    first, second = table.insert(id=1, v="a"), table.insert(id=2, v="b")
+    value = wire(second.value).replace(b'"b"}', b'"b",}')
+    log = sink.feed(first, dataclasses.replace(second, value=value), status=1)
+    assert_mentions(log, "invalid JSON", f"at byte {value.index(b',}') + 1}")

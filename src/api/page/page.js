@@ -109,6 +109,20 @@ function tablesOf(connector) {
   return [...connector.tables, ...planned].sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name));
 }
 
+function groupLine(group) {
+  const point = group.point == null ? "no point yet" : `point ${group.point}${group.complete ? "" : " (incomplete)"}`;
+  const source = group.source_time ? `, the source as of ${group.source_time}` : "";
+  const position = group.source_position ? ` (${group.source_position})` : "";
+  const waiting = group.waiting_for;
+  return html(
+    "div",
+    { class: "group", "data-group": group.group },
+    html("strong", {}, group.group),
+    `: ${point}${source}${position}`,
+    waiting && html("div", { class: waiting.overdue ? "stuck toned" : "quiet" }, `Waiting: ${waiting.message}`),
+  );
+}
+
 function card(connector) {
   const all = tablesOf(connector);
   const wanted = byId("filter").value.trim().toLowerCase();
@@ -126,6 +140,7 @@ function card(connector) {
       quiet(`${plural(connector.topics.length, "topic")}, ${plural(all.length, "table")}`),
     ),
     connector.error && html("p", { class: "error failed" }, connector.error),
+    ...connector.transactions.map(groupLine),
     shown.length
       ? html("div", { class: "scroll" }, html("table", {}, head, ...shown.map((table) => tableRows(table, connector))))
       : html("p", { class: "empty" }, all.length ? "No table matches the filter." : waiting),

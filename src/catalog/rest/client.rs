@@ -20,6 +20,8 @@ pub struct RestClient {
     /// Up to and including the prefix.
     base: Url,
     pub properties: Properties,
+    /// The routes that it says it has. Older servers do not say.
+    pub endpoints: Option<Vec<String>>,
     authorization: Authorization,
     /// Whether the user asks for remote signing. Polaris refuses a request that only offers it.
     wants_signing: bool,
@@ -83,6 +85,7 @@ impl RestClient {
             base: http::join(&root, ["v1"]),
             root: root.clone(),
             properties,
+            endpoints: None,
         };
 
         let mut url = client.url(&["config"]);
@@ -111,6 +114,7 @@ impl RestClient {
             client.properties.get("prefix").map(|prefix| format!("/{}", prefix.trim_matches('/'))).unwrap_or_default();
         client.base = parse(&format!("{}{prefix}", http::join(&root, ["v1"])))?;
         client.root = root;
+        client.endpoints = config.get("endpoints").and_then(|list| Vec::deserialize(list).ok());
         Ok(client)
     }
 

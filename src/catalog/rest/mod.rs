@@ -6,6 +6,8 @@ mod mirror;
 mod vended;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -15,9 +17,9 @@ use serde_json::{Value, json};
 
 use self::client::{RestClient, TableAnswer};
 use self::vended::Vended;
-use super::interface::{Catalog, Loaded, NewTable, Outcome, Response};
+use super::interface::{Catalog, JointResponse, Loaded, NewTable, Outcome, Response, TableCommit};
 use crate::config::{Access, CatalogSettings, TableName};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::http::Answer;
 use crate::storage::{AnyStore, RecentFiles, Store, asks_for_remote_signing, directory_uri};
 
@@ -31,14 +33,45 @@ pub struct RestCatalog {
     stores: Mutex<HashMap<TableName, TableStore>>,
     access: Access,
     identity: String,
+    /// It turns false if a catalog that lists no routes refuses this one.
+    has_transactions: AtomicBool,
+}
+
+/// The specification assumes the route of a server that lists none. AWS's endpoints and Unity lack it all the same.
+fn offers_transactions(client: &RestClient) -> bool {
+    let is_aws = client.properties.get("rest.signing-name").is_some_and(|name| name == "glue" || name == "s3tables");
+    let is_unity = client.url(&[]).path().contains("unity-catalog");
+    let lists_it = |routes: &Vec<String>| routes.iter().any(|route| route.ends_with("/transactions/commit"));
+    client.endpoints.as_ref().filter(|routes| !routes.is_empty()).map_or(!is_aws && !is_unity, lists_it)
+}
+
+fn commit_body(TableCommit { name, base, requirements, updates }: TableCommit<'_>) -> Value {
+    let identifier = json!({"namespace": name.namespace.split('.').collect::<Vec<_>>(), "name": name.table});
+    let mut last_column_id = base.metadata.last_column_id();
+    let to_json = |update: TableUpdate| {
+        let mut json = json!(update);
+        // The specification has made this field optional, and older servers still require it.
+        if let TableUpdate::AddSchema { schema } = &update {
+            last_column_id = last_column_id.max(schema.highest_field_id());
+            json["last-column-id"] = last_column_id.into();
+        }
+        json
+    };
+    let updates = Vec::from_iter(updates.into_iter().flat_map(one_snapshot_each).map(to_json));
+    json!({"identifier": identifier, "requirements": requirements, "updates": updates})
 }
 
 impl RestCatalog {
+    fn is_nessie(&self) -> bool {
+        self.client.properties.get("nessie.is-nessie-catalog").is_some_and(|value| value == "true")
+    }
+
     pub async fn connect(settings: &CatalogSettings) -> Result<Self> {
         let client = Arc::new(RestClient::connect(settings).await?);
         let recent = RecentFiles::new(settings.recent_bytes);
         Ok(Self {
             shared_store: Arc::new(AnyStore::new(client.properties.clone(), None, &settings.access, recent.clone())),
+            has_transactions: offers_transactions(&client).into(),
             client,
             recent,
             stores: Mutex::default(),
@@ -165,8 +198,7 @@ impl Catalog for RestCatalog {
     }
 
     fn lacks_version_3(&self) -> Option<&'static str> {
-        let is_nessie = self.client.properties.get("nessie.is-nessie-catalog").is_some_and(|value| value == "true");
-        is_nessie.then_some("Nessie has no format version 3")
+        self.is_nessie().then_some("Nessie has no format version 3")
     }
 
     async fn load(&self, name: &TableName, known: Option<&Loaded>) -> Result<Option<Loaded>> {
@@ -205,10 +237,42 @@ impl Catalog for RestCatalog {
         requirements: Vec<TableRequirement>,
         updates: Vec<TableUpdate>,
     ) -> Result<Response> {
-        let identifier = json!({"namespace": name.namespace.split('.').collect::<Vec<_>>(), "name": name.table});
-        let updates: Vec<TableUpdate> = updates.into_iter().flat_map(one_snapshot_each).collect();
-        let body = json!({"identifier": identifier, "requirements": requirements, "updates": updates});
+        let body = commit_body(TableCommit { name, base, requirements, updates });
         response(self.client.call(Method::POST, self.client.table_url(name), Some(&body)).await, |_| base.store.clone())
+    }
+
+    fn is_atomic(&self) -> bool {
+        self.has_transactions.load(Relaxed)
+    }
+
+    async fn commit_together(&self, commits: Vec<TableCommit<'_>>) -> Result<JointResponse> {
+        let changes = Vec::from_iter(commits.into_iter().map(commit_body));
+        let (url, body) = (self.client.url(&["transactions", "commit"]), json!({"table-changes": changes}));
+        let answer = match self.client.call(Method::POST, url, Some(&body)).await {
+            Err(error) if error.kind == ErrorKind::Outage => return Ok((Outcome::Unknown(error), Vec::new())),
+            answer => answer?,
+        };
+        let names_a_table = answer.json()["error"]["type"].as_str().is_some_and(|kind| kind.starts_with("NoSuch"));
+        // Iceberg's own test server answers 400 to a route that it lacks.
+        let is_about_the_route =
+            !names_a_table && (answer.status != 400 || answer.error().to_string().contains("route"));
+        let outcome = match answer.status.as_u16() {
+            200..300 => Outcome::Committed(Vec::new()),
+            409 => Outcome::Conflict,
+            400 | 404..=406 | 501 if self.client.endpoints.is_none() && is_about_the_route => {
+                self.has_transactions.store(false, Relaxed);
+                tracing::warn!("the catalog has no transactions/commit, so a group's tables move one after another");
+                return Err(Error::stale(answer.error()));
+            }
+            408 | 500.. if answer.error().kind == ErrorKind::Outage => Outcome::Unknown(answer.error()),
+            _ => return Err(answer.error()),
+        };
+        Ok((outcome, Vec::new()))
+    }
+
+    /// Nessie has tags of its own kind, Unity has none, and one stops S3 Tables' expiry. Those two are not atomic.
+    fn takes_tags(&self) -> bool {
+        self.is_atomic() && !self.is_nessie()
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
 use iceberg::{TableRequirement, TableUpdate};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use sqlx::any::{AnyPoolOptions, AnyRow};
 use sqlx::{AnyPool, Executor, Row};
 
-use super::interface::{Access, Catalog, Loaded, NewTable, Outcome, Response};
-use super::metadata_file::{self, table_location};
+use super::interface::{Access, Catalog, JointResponse, Loaded, NewTable, Outcome, Response, TableCommit};
+use super::metadata_file::{self, Staged, table_location};
 use crate::config::{self, Config, TableName};
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{AnyStore, RecentFiles, Store, directory_uri, is_under};
+use crate::storage::{AnyStore, CONCURRENT_FILES, RecentFiles, Store, directory_uri, is_under};
 
 const LAYOUT: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, \
@@ -25,6 +26,9 @@ const LAYOUT: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL, \
      property_key VARCHAR(255) NOT NULL, property_value VARCHAR(1000), PRIMARY KEY (catalog_name, namespace, property_key))",
 ];
+
+const SWAP: &str = "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 \
+     WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3 AND metadata_location = $5";
 
 pub struct SqlCatalog {
     /// None for a catalog that was never set up, which reads as empty.
@@ -220,9 +224,28 @@ impl SqlCatalog {
     }
 
     async fn swap_pointer(&self, name: &TableName, from: &str, to: &str) -> Result<Outcome<()>> {
-        let update = "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 \
-                      WHERE catalog_name = $1 AND table_namespace = $2 AND table_name = $3 AND metadata_location = $5";
-        self.change_one_row(update, &[&name.namespace, &name.table, to, from]).await
+        self.change_one_row(SWAP, &[&name.namespace, &name.table, to, from]).await
+    }
+
+    /// In one database transaction. Each is a name with its old and its new location.
+    async fn swap_pointers(&self, mut swaps: Vec<(&TableName, &str, &str)>) -> Result<Outcome<()>> {
+        let pool = self.pool.as_ref().ok_or_else(|| Error::stop("the SQL catalog does not exist"))?;
+        // Two transactions that lock rows in the same order cannot deadlock.
+        swaps.sort_unstable();
+        let swap_all = async {
+            let mut transaction = pool.begin().await?;
+            for (name, from, to) in swaps {
+                let query = self.query(SWAP, &[&name.namespace, &name.table, to, from]);
+                if query.execute(&mut *transaction).await?.rows_affected() != 1 {
+                    return transaction.rollback().await.map(|()| Outcome::Conflict);
+                }
+            }
+            transaction.commit().await.map(Outcome::Committed)
+        };
+        match swap_all.await.map_err(failure) {
+            Err(error) if error.kind == ErrorKind::Outage => Ok(Outcome::Unknown(error)),
+            outcome => outcome,
+        }
     }
 
     async fn change_one_row(&self, statement: &str, values: &[&str]) -> Result<Outcome<()>> {
@@ -273,6 +296,30 @@ impl Catalog for SqlCatalog {
         };
         let swap = self.swap_pointer(name, &base.location, &staged.loaded.location).await?;
         Ok(staged.after_swap(swap).await)
+    }
+
+    fn is_atomic(&self) -> bool {
+        true
+    }
+
+    async fn commit_together(&self, commits: Vec<TableCommit<'_>>) -> Result<JointResponse> {
+        if commits.iter().any(|own| own.requirements.iter().any(|rule| rule.check(Some(&own.base.metadata)).is_err())) {
+            return Ok((Outcome::Conflict, Vec::new()));
+        }
+        let stage = commits.iter().map(|own| metadata_file::stage_next(own.base, &[], own.updates.clone()));
+        let staged: Vec<_> =
+            futures::stream::iter(Vec::from_iter(stage)).buffered(CONCURRENT_FILES).try_collect().await?;
+        let staged: Vec<_> = staged.into_iter().flatten().collect();
+        let files: Vec<String> = staged.iter().map(|own| own.loaded.location.clone()).collect();
+        let swaps = commits.iter().zip(&files).map(|(own, to)| (own.name, own.base.location.as_str(), to.as_str()));
+        let outcome = match self.swap_pointers(swaps.collect()).await? {
+            Outcome::Committed(()) => {
+                Outcome::Committed(futures::future::join_all(staged.into_iter().map(Staged::has_landed)).await)
+            }
+            Outcome::Conflict => Outcome::Conflict,
+            Outcome::Unknown(cause) => Outcome::Unknown(cause),
+        };
+        Ok((outcome, files))
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::shop::{Message, Shop, TABLES, topic};
+use self::shop::{ITEMS, Message, Shop, TABLES, TRANSACTIONS, topic};
 use super::args::{Common, JobFlags, Scan};
 use super::output::{Format, print};
 use super::{scan, settings};
@@ -21,11 +21,13 @@ use crate::change::render;
 use crate::config::{CatalogKind, Config, TableName};
 use crate::error::{Error, Result};
 use crate::source::{Context, KafkaClient};
+use crate::stored_state::points;
 use crate::table::profile::Profile;
 use crate::table::{LiveRows, Table};
 
 const NAMESPACE: &str = "frazil_demo";
 const ROUNDS: u32 = 6;
+const TRANSACTIONS_A_ROUND: u32 = 200;
 
 fn broken(error: rdkafka::error::KafkaError) -> Error {
     Error::stop(format!("the built-in broker: {error}"))
@@ -72,6 +74,9 @@ async fn remove_earlier_tables(config: &Config, catalog: &Arc<dyn Catalog>) -> R
             table.delete_files(files).await?;
         }
     }
+    if let Some(mut table) = points::load(catalog, &config.settings_of(&points::name())).await? {
+        points::forget(&mut table, TRANSACTIONS).await?;
+    }
     Ok(())
 }
 
@@ -79,21 +84,26 @@ async fn trade(config: &Config, catalog: &Arc<dyn Catalog>, shutdown: &Cancellat
     let producer: Arc<BaseProducer<Context>> = KafkaClient::new(&config.kafka)?
         .create(&[("enable.idempotence", "true"), ("compression.type", "zstd")], &[])?;
     let (mut shop, mut sent) = (Shop::default(), BTreeMap::<String, u64>::new());
-    for round in 0..ROUNDS {
+    let send = |Message { topic, key, value }: &Message| {
+        let record = BaseRecord { payload: value.as_ref(), ..BaseRecord::<String, String>::to(topic).key(key) };
+        producer.send(record).map_err(|(error, _)| broken(error))
+    };
+    let (mut first, mut already_sent) = (Vec::from_iter(shop.snapshot().into_iter().chain(shop.order())), 0);
+    for round in 1..=ROUNDS {
         let started = Instant::now();
-        let messages: Vec<Message> = if round == 0 { shop.snapshot() } else { Vec::new() };
-        for Message { topic, key, value } in messages.into_iter().chain((0..200).flat_map(|_| shop.trade())) {
-            producer
-                .send(BaseRecord { payload: value.as_ref(), ..BaseRecord::<String, String>::to(&topic).key(&key) })
-                .map_err(|(error, _)| broken(error))?;
-            *sent.entry(topic).or_default() += 1;
-        }
+        let trades = (1..TRANSACTIONS_A_ROUND).flat_map(|_| shop.trade());
+        let whole: Vec<Message> = first.into_iter().chain(trades).collect();
+        whole[already_sent..].iter().try_for_each(send)?;
+        whole.iter().for_each(|message| *sent.entry(message.topic.clone()).or_default() += 1);
+        // Kafka gets the BEGIN and the order of one more transaction. The change of the stock follows in the next round.
+        (first, already_sent) = if round < ROUNDS { (shop.order(), 2) } else { (Vec::new(), 0) };
+        first[..already_sent].iter().try_for_each(send)?;
         producer.flush(Duration::from_secs(30)).map_err(broken)?;
-        let mut line = format!("{:>5} changes sent", sent.values().sum::<u64>());
-        for name in TABLES {
+        let (mut line, mut items) = (format!("{:>5} transactions sent", sent[TRANSACTIONS] / 2), 0);
+        for (name, column) in TABLES.into_iter().zip(["stock", "quantity"]) {
             let is_applied = |table: &Table| {
                 table.state().is_ok_and(|state| {
-                    state.offsets.iter().map(|(_, offset)| offset.unsigned_abs()).sum::<u64>() == sent[&topic(name)]
+                    state.offsets.iter().map(|(_, offset)| offset.unsigned_abs()).sum::<u64>() >= sent[&topic(name)]
                 })
             };
             let table = loop {
@@ -105,9 +115,14 @@ async fn trade(config: &Config, catalog: &Arc<dyn Catalog>, shutdown: &Cancellat
                     None => tokio::time::sleep(Duration::from_millis(50)).await,
                 }
             };
-            line += &format!("   {}: {:>3} rows", table.name, rows_by_id(&table).await?.len());
+            let rows = rows_by_id(&table).await?;
+            items += rows.iter().filter_map(|(_, row)| row[column].as_i64()).sum::<i64>();
+            line += &format!("   {}: {:>3} rows", table.name, rows.len());
         }
-        print(line)?;
+        if items != ITEMS {
+            return Err(Error::stop("the tables show a part of a transaction; please report this as a bug"));
+        }
+        print(format!("{line}   in stock or ordered: {items}"))?;
     }
     Ok(shop)
 }
@@ -115,6 +130,7 @@ async fn trade(config: &Config, catalog: &Arc<dyn Catalog>, shutdown: &Cancellat
 pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     let broker = MockCluster::new(1).map_err(broken)?;
     TABLES.iter().try_for_each(|table| broker.create_topic(&topic(table), 3, 1)).map_err(broken)?;
+    broker.create_topic(TRANSACTIONS, 1, 1).map_err(broken)?;
     let mut document = common.document(None, &JobFlags::default())?;
     for key in ["topics_regex", "properties"] {
         document.remove("kafka", key);
@@ -123,6 +139,7 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     document.set(&["kafka", "topics"], TABLES.map(topic).join(","));
     document.set(&["kafka", "group_protocol"], "consumer");
     document.set(&["naming", "table"], format!("{NAMESPACE}.{{table}}"));
+    document.set(&["transactions", "topics"], TRANSACTIONS);
     document.set(&["commit", "interval"], "500ms");
     let config = settings::finish(document)?;
     if config.catalog.kind != CatalogKind::Sql {
@@ -133,7 +150,11 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
     let catalog = catalog::connect(&config, Access::Create).await?;
     remove_earlier_tables(&config, &catalog).await?;
 
-    print("A small shop is trading. Its Debezium changes go through a built-in Kafka broker into Iceberg tables.\n")?;
+    print("A small shop is trading. Its Debezium changes go through a built-in Kafka broker into Iceberg tables.")?;
+    print(
+        "An order takes its items from the stock in one transaction. Each round but the last stops halfway through one,\n\
+         and the tables show both changes or neither.\n",
+    )?;
     let running = async {
         super::run::run_without_api(config.clone(), None, false, shutdown.clone())
             .await

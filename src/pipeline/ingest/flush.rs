@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::context::IngestContext;
 use super::session::Ingest;
 use crate::change::ChangeBatch;
-use crate::config::Mode;
 use crate::coordinator::{Coordinator, Flushed, Spans};
 use crate::dead_letters::BadRecords;
 use crate::error::{Error, Result};
@@ -81,7 +80,7 @@ impl Flush {
         if let Some(cached) = cached {
             context.cache_file(cached).await;
         }
-        let appends = self.coordinator.profile.as_ref().is_some_and(|profile| profile.mode == Mode::Append);
+        let appends = self.coordinator.profile.is_some() && !self.coordinator.has_changelog();
         let offsets = self.spans.iter().filter_map(|(at, span)| Some((at.clone(), span.from?))).collect();
         context.stored(self.coordinator.main(), appends, offsets);
         Ok(flushed)

@@ -1,6 +1,6 @@
 //! One worker's connection to the catalog, the store and the topic: slow, faulty, and stalled while it is frozen.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -10,15 +10,14 @@ use bytes::Bytes;
 use iceberg::{TableRequirement, TableUpdate};
 use tokio::sync::watch;
 
-use super::model::TOPIC;
 use super::pick;
 use super::world::{Service, World, with_simulated_time};
-use crate::catalog::{Catalog, Loaded, NewTable, Outcome, Response, metadata_file};
+use crate::catalog::{Catalog, Loaded, NewTable, Outcome, Response, TableCommit, metadata_file};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::clock;
 use crate::config::{Start, TableName};
 use crate::error::{Error, Result};
-use crate::source::{Outbox, Reading, Sampler, Source, Topic, View};
+use crate::source::{Outbox, Reading, Sampler, Source, Topic, Topics, View};
 use crate::storage::{Listed, Store, Upload};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +34,7 @@ pub struct Link {
     own: Weak<Self>,
     power: Mutex<Power>,
     view: watch::Sender<Arc<View>>,
-    readings: Mutex<BTreeMap<i32, Reading>>,
+    readings: Mutex<BTreeMap<TopicPartition, Reading>>,
 }
 
 impl Link {
@@ -63,18 +62,20 @@ impl Link {
         *self.power.lock().unwrap() = power;
     }
 
-    pub fn assign(&self, partitions: impl Iterator<Item = usize>) {
-        let owned: BTreeSet<_> = partitions.map(|partition| TopicPartition::new(TOPIC, partition as i32)).collect();
+    pub fn assign(&self, partitions: impl Iterator<Item = TopicPartition>) {
+        let owned = partitions.collect();
         self.view.send_modify(|view| Arc::make_mut(view).owned = owned);
     }
 
-    fn topic(&self) -> Topic {
-        self.world.with(|shared| Topic {
-            id: None,
-            partitions: (0..shared.model.partitions.len())
-                .map(|partition| (partition as i32, 0..shared.model.end(partition)))
-                .collect(),
-        })
+    fn topics(&self) -> Topics {
+        let mut topics = Topics::new();
+        self.world.with(|shared| {
+            for (at, messages) in shared.partitions() {
+                let end = messages.last().map_or(0, |last| last.offset + 1);
+                topics.entry(at.topic).or_default().partitions.insert(at.partition, 0..end);
+            }
+        });
+        topics
     }
 
     /// Sends what is new, except from a partition that lags this time.
@@ -82,14 +83,14 @@ impl Link {
         if self.power() != Power::Running || self.world.is_away(Service::Broker) {
             return;
         }
-        self.view.send_modify(|view| Arc::make_mut(view).topics = [(TOPIC.into(), self.topic())].into());
-        for (partition, reading) in self.readings.lock().unwrap().iter_mut().filter(|_| !self.world.fault(5)) {
+        self.view.send_modify(|view| Arc::make_mut(view).topics = self.topics());
+        for (at, reading) in self.readings.lock().unwrap().iter_mut().filter(|_| !self.world.fault(5)) {
             self.world.with(|shared| {
-                for message in &shared.model.partitions[*partition as usize] {
+                for message in shared.partitions().into_iter().filter(|(own, _)| own == at).flat_map(|(_, own)| own) {
                     if reading.wants(message.offset) {
                         reading.records.push(
                             message.offset,
-                            None,
+                            message.timestamp_ms,
                             message.key.as_deref().map(str::as_bytes),
                             message.value.as_deref().map(str::as_bytes),
                             message.run.as_ref().map(|run| (&b"__debezium.context.runId"[..], Some(run.as_bytes()))),
@@ -182,6 +183,30 @@ impl Catalog for Link {
         }))
     }
 
+    fn is_atomic(&self) -> bool {
+        self.world.with(|shared| shared.bank.as_ref().is_some_and(|bank| bank.is_atomic))
+    }
+
+    async fn commit_together(&self, commits: Vec<TableCommit<'_>>) -> Result<(Outcome<Vec<Loaded>>, Vec<String>)> {
+        self.travel(Service::Catalog).await?;
+        let commits = commits.into_iter().map(|own| (own.name.clone(), own.requirements, own.updates)).collect();
+        if self.world.fault(8) {
+            let (world, delay) = (self.world.clone(), [Some(0), Some(pick(500)), Some(pick(5000)), None][pick(4)]);
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_millis(delay? as u64)).await;
+                world.land_together(commits).await.ok()
+            });
+            return Ok((Outcome::Unknown(Error::outage("injected timeout")), Vec::new()));
+        }
+        let has_landed = self.world.land_together(commits).await?;
+        let outcome = match self.travel(Service::Catalog).await {
+            Err(cause) => Outcome::Unknown(cause),
+            Ok(()) if has_landed && !self.world.fault(10) => Outcome::Committed(Vec::new()),
+            Ok(()) => Outcome::Conflict,
+        };
+        Ok((outcome, Vec::new()))
+    }
+
     async fn list(&self) -> Result<Vec<TableName>> {
         Ok(self.world.with(|shared| shared.tables.keys().cloned().collect()))
     }
@@ -264,12 +289,12 @@ impl Source for Link {
     }
 
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox) {
-        self.readings.lock().unwrap().insert(at.partition, Reading::new(at.clone(), from, outbox.clone()));
+        self.readings.lock().unwrap().insert(at.clone(), Reading::new(at.clone(), from, outbox.clone()));
         self.deliver();
     }
 
     fn stop(&self, at: &TopicPartition) {
-        self.readings.lock().unwrap().remove(&at.partition);
+        self.readings.lock().unwrap().remove(at);
     }
 
     fn acknowledge(&self, _: Offsets) {}
@@ -278,7 +303,11 @@ impl Source for Link {
         Ok(Offsets::default())
     }
 
-    async fn current(&self, _: &Arc<str>) -> Result<Option<Topic>> {
-        Ok(Some(self.topic()))
+    async fn current_topics(&self, _: Arc<dyn for<'a> Fn(&'a str) -> bool + Send + Sync>) -> Result<Topics> {
+        self.travel(Service::Broker).await.map(|()| self.topics())
+    }
+
+    async fn current(&self, topic: &Arc<str>) -> Result<Option<Topic>> {
+        Ok(self.topics().remove(topic))
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Every snapshot of the main table is compared with a model as it lands. `tests/simulate` runs other seeds.
 
+mod bank;
 mod fan_out;
+mod group;
+mod group_check;
 mod link;
 mod model;
 mod scenario;
@@ -21,40 +24,55 @@ use crate::safeguard::{REMOVED, Safeguard};
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-const USUAL_SEEDS: Range<u64> = 0..300;
-
 fn pick(choices: usize) -> usize {
     clock::random() as usize % choices
 }
 
-fn run(seed: u64, removed: Option<Safeguard>) -> Result<Report, String> {
+#[derive(Clone, Copy)]
+enum Subject {
+    Table,
+    Group,
+}
+
+fn run(subject: Subject, seed: u64, removed: Option<Safeguard>) -> Result<Report, String> {
     // A thread of its own, for the seeded clock and for the deep stacks of a debug build.
     let simulate = move || {
         REMOVED.set(removed);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        runtime.block_on(scenario::simulate(seed))
+        match subject {
+            Subject::Table => runtime.block_on(scenario::simulate(seed)),
+            Subject::Group => runtime.block_on(group::simulate(seed)),
+        }
     };
     let thread = std::thread::Builder::new().stack_size(64 << 20).spawn(simulate).unwrap();
     thread.join().unwrap_or_else(|_| Err("it panicked".into()))
 }
 
 /// FRAZIL_SEEDS is a range like `0..5000`, or one seed.
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("FRAZIL_SEEDS") else { return USUAL_SEEDS };
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("FRAZIL_SEEDS") else { return usual };
     let number = |text: &str| text.parse::<u64>().expect("FRAZIL_SEEDS is a seed, or a range like 0..5000");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
 }
 
 #[test]
 fn every_snapshot_equals_the_fold_up_to_its_cut() {
-    let seeds = seeds();
+    run_all(Subject::Table, seeds(0..300));
+}
+
+#[test]
+fn every_point_is_a_state_that_the_source_had() {
+    run_all(Subject::Group, seeds(0..100));
+}
+
+fn run_all(subject: Subject, seeds: Range<u64>) {
     if seeds.end - seeds.start == 1 {
         crate::observe::init_logging(tracing::level_filters::LevelFilter::DEBUG, false);
     }
     let next = AtomicU64::new(seeds.start);
     let work = || {
         let own = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed < seeds.end);
-        own.map(|seed| (seed, run(seed, None))).collect::<Vec<_>>()
+        own.map(|seed| (seed, run(subject, seed, None))).collect::<Vec<_>>()
     };
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -82,10 +100,13 @@ fn it_fails_without_any_one_safeguard() {
     for removed in Safeguard::ALL {
         // Few seeds need the last positions, and only those whose keys move.
         let can_fail = |seed: &u64| removed != Safeguard::LastPositions || stream_of(*seed) == Stream::MovingKeys;
-        let failure = (0..1000).filter(can_fail).find_map(|seed| Some((seed, run(seed, Some(removed)).err()?)));
+        let is_of_points = matches!(removed, Safeguard::PointCountsEvents | Safeguard::PointFollowsPartitions);
+        let subject = if is_of_points { Subject::Group } else { Subject::Table };
+        let failure =
+            (0..1000).filter(can_fail).find_map(|seed| Some((seed, run(subject, seed, Some(removed)).err()?)));
         let (seed, why) = failure.unwrap_or_else(|| panic!("no seed fails without {removed:?}"));
         println!("without {removed:?}, seed {seed} is the first to fail: {}", crate::error::excerpt(&why, 200));
-        assert!(run(seed, None).is_ok(), "seed {seed} fails with every safeguard too");
+        assert!(run(subject, seed, None).is_ok(), "seed {seed} fails with every safeguard too");
     }
 }
 
@@ -93,6 +114,8 @@ fn it_fails_without_any_one_safeguard() {
 fn a_seed_replays() {
     // Those from 5 on publish too.
     for seed in 0..10 {
-        assert_eq!(run(seed, None), run(seed, None), "seed {seed}");
+        for subject in [Subject::Table, Subject::Group] {
+            assert_eq!(run(subject, seed, None), run(subject, seed, None), "seed {seed}");
+        }
     }
 }

@@ -42,8 +42,15 @@ pub struct Message {
     pub value: Option<String>,
     /// The run of the connector that sent it, which Debezium puts in a header. Plain records have none.
     pub run: Option<String>,
+    pub timestamp_ms: Option<i64>,
     /// Its index in the log.
-    event: usize,
+    pub event: usize,
+}
+
+impl Message {
+    pub fn new(key: Option<String>, value: Option<String>, timestamp_ms: i64) -> Self {
+        Self { offset: 0, key, value, run: None, timestamp_ms: Some(timestamp_ms), event: 0 }
+    }
 }
 
 pub struct Model {
@@ -91,6 +98,7 @@ impl Model {
                 key: event.key.clone(),
                 value,
                 run: (self.stream != Stream::Plain).then(|| run.to_string()),
+                timestamp_ms: None,
                 event: index,
             });
         }
@@ -188,17 +196,6 @@ impl Model {
 
     pub fn move_keys(&mut self) {
         self.shift += usize::from(self.stream == Stream::MovingKeys);
-    }
-
-    pub fn log_records(&self) {
-        for (partition, messages) in self.partitions.iter().enumerate() {
-            for Message { offset, key, value, .. } in messages {
-                tracing::debug!(
-                    "partition {partition} offset {offset}: {key:?} {}",
-                    value.as_deref().unwrap_or("null")
-                );
-            }
-        }
     }
 
     pub fn expected_at(&self, cut: &Offsets) -> Expected {

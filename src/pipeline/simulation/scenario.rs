@@ -14,10 +14,10 @@ use crate::config::{Config, Document};
 use crate::observe::TableStates;
 use crate::pipeline::tables::Pipeline;
 
-const STEPS: usize = 24;
-const WORKERS: usize = 3;
+pub const STEPS: usize = 24;
+pub const WORKERS: usize = 3;
 /// Several times the longest backoff.
-const SECONDS_TO_CATCH_UP: usize = 180;
+pub const SECONDS_TO_CATCH_UP: usize = 180;
 
 #[derive(Debug, PartialEq)]
 pub struct Report {
@@ -55,14 +55,14 @@ fn config(seed: u64, state_dir: &std::path::Path) -> Config {
     config
 }
 
-struct Worker {
-    link: Arc<Link>,
-    states: TableStates,
+pub struct Worker {
+    pub link: Arc<Link>,
+    pub states: TableStates,
     shutdown: CancellationToken,
 }
 
 impl Worker {
-    fn start(world: &Arc<World>) -> Self {
+    pub fn start(world: &Arc<World>) -> Self {
         let (link, states, shutdown) = (Link::new(world), TableStates::new(None), CancellationToken::new());
         let pipeline = Pipeline {
             config: world.config.clone(),
@@ -89,15 +89,17 @@ impl Worker {
 }
 
 /// A frozen worker keeps the partitions that it had, and believes in them when it thaws.
-fn rebalance(world: &World, workers: &[Worker]) {
+pub fn rebalance(world: &World, workers: &[Worker]) {
     let running: Vec<_> = workers.iter().filter(|worker| worker.link.power() == Power::Running).collect();
     let shift = pick(WORKERS);
+    let all: Vec<_> = world.with(|shared| shared.partitions().into_iter().map(|(at, _)| at).collect());
     for (number, worker) in running.iter().enumerate() {
-        worker.link.assign((0..world.partitions()).filter(|partition| (partition + shift) % running.len() == number));
+        let own = all.iter().enumerate().filter(|(partition, _)| (partition + shift) % running.len() == number);
+        worker.link.assign(own.map(|(_, at)| at.clone()));
     }
 }
 
-fn thaw(workers: &[Worker]) {
+pub fn thaw(workers: &[Worker]) {
     for worker in workers.iter() {
         worker.link.set_power(Power::Running);
     }
@@ -115,7 +117,7 @@ fn disturb_source(model: &mut Model) {
 }
 
 /// Returns for how many seconds nothing else is to happen.
-async fn disturb(world: &Arc<World>, workers: &mut [Worker]) -> usize {
+pub async fn disturb(world: &Arc<World>, workers: &mut [Worker]) -> usize {
     let chosen = pick(workers.len());
     match pick(40) {
         0..4 => {
@@ -157,7 +159,7 @@ pub async fn simulate(seed: u64) -> Result<Report, String> {
     let world = World::new(config(seed, state_dir.path()), Model::new(1 + pick(4), stream_of(seed)));
     let report = play(world.clone()).await;
     if report.is_err() {
-        world.with(|shared| shared.model.log_records());
+        world.log_records();
     }
     world.dissolve();
     report

@@ -8,9 +8,10 @@ use iceberg::spec::{SnapshotRef, SnapshotReference, SnapshotRetention};
 use iceberg::{TableRequirement, TableUpdate};
 use serde_json::Value;
 
+use super::bank::Bank;
 use super::link::{Link, Power};
-use super::model::{Expected, Model, Stream, TOPIC};
-use super::pick;
+use super::model::{Expected, Message, Model, Stream, TOPIC};
+use super::{group_check, pick};
 use crate::catalog::{Catalog, Loaded, metadata_file};
 use crate::change::{Offsets, TopicPartition, render, schema};
 use crate::clock;
@@ -33,12 +34,14 @@ pub enum Service {
 
 pub struct Shared {
     pub model: Model,
+    /// Where a group is simulated, this takes the model's place.
+    pub bank: Option<Bank>,
     pub files: BTreeMap<String, (Bytes, i64)>,
     pub tables: BTreeMap<TableName, Loaded>,
     away_until_ms: BTreeMap<Service, i64>,
     /// None once the faults have ended.
     faults: Option<usize>,
-    snapshots: Vec<String>,
+    pub snapshots: Vec<String>,
     wrong: Option<String>,
     audit: Audit,
     /// The main table as it was last checked. Parsing its manifests anew each time would be most of the work.
@@ -54,11 +57,20 @@ fn main_table() -> TableName {
     TableName::new("db_public", "t")
 }
 
+impl Shared {
+    pub fn partitions(&self) -> Vec<(TopicPartition, &[Message])> {
+        let of_model =
+            (0..).zip(&self.model.partitions).map(|(own, messages)| (TopicPartition::new(TOPIC, own), &**messages));
+        of_model.chain(self.bank.iter().flat_map(|bank| &bank.topics).map(|(at, own)| (at.clone(), &**own))).collect()
+    }
+}
+
 impl World {
     pub fn new(config: Config, model: Model) -> Arc<Self> {
         let (files, tables, away_until_ms, audit) = Default::default();
         let shared = Shared {
             model,
+            bank: None,
             files,
             tables,
             away_until_ms,
@@ -73,6 +85,33 @@ impl World {
 
     pub fn with<T>(&self, act: impl FnOnce(&mut Shared) -> T) -> T {
         act(&mut self.shared.lock().unwrap())
+    }
+
+    pub fn with_bank<T>(&self, act: impl FnOnce(&mut Bank) -> T) -> T {
+        self.with(|shared| act(shared.bank.as_mut().unwrap()))
+    }
+
+    pub fn log_records(&self) {
+        self.with(|shared| {
+            for (at, messages) in shared.partitions() {
+                for Message { offset, key, value, .. } in messages {
+                    tracing::debug!("{at} offset {offset}: {key:?} {}", value.as_deref().unwrap_or("null"));
+                }
+            }
+        });
+    }
+
+    pub async fn check_group(self: &Arc<Self>) -> Result<Option<(usize, i64)>> {
+        let (states, is_atomic) = self.with_bank(|bank| (bank.states.clone(), bank.is_atomic));
+        group_check::check(Link::with_power(self, Power::Flawless), &self.config, &states, is_atomic).await
+    }
+
+    async fn note_group(self: &Arc<Self>) {
+        let checked = self.check_group().await;
+        self.with(|shared| match checked.map(|point| point.map(|point| format!("{point:?}"))) {
+            Ok(point) => shared.snapshots.extend(point.filter(|point| shared.snapshots.last() != Some(point))),
+            Err(error) => _ = shared.wrong.get_or_insert(error.to_string()),
+        });
     }
 
     pub fn partitions(&self) -> usize {
@@ -220,8 +259,23 @@ impl World {
         Ok(self.with(|shared| shared.snapshots.clone()))
     }
 
+    /// All or none.
+    pub async fn land_together(
+        self: &Arc<Self>,
+        commits: Vec<(TableName, Vec<TableRequirement>, Vec<TableUpdate>)>,
+    ) -> Result<bool> {
+        let mut staged = Vec::new();
+        for (name, requirements, updates) in commits {
+            let Some(loaded) = self.apply(&name, &requirements, updates).await? else { return Ok(false) };
+            staged.push((name, loaded));
+        }
+        self.with(|shared| shared.tables.extend(staged));
+        self.note_group().await;
+        Ok(true)
+    }
+
     /// Like a REST catalog, it applies the updates to whatever is current, so only the requirements guard a commit.
-    pub async fn land(
+    async fn apply(
         self: &Arc<Self>,
         name: &TableName,
         requirements: &[TableRequirement],
@@ -234,9 +288,22 @@ impl World {
         if updates.iter().any(is_behind) {
             return Ok(None);
         }
-        let Some(staged) = metadata_file::stage_next(&base, requirements, updates).await? else { return Ok(None) };
-        let loaded = with_simulated_time(staged.loaded);
-        self.with(|shared| shared.tables.insert(name.clone(), loaded.clone()));
+        Ok(metadata_file::stage_next(&base, requirements, updates)
+            .await?
+            .map(|staged| with_simulated_time(staged.loaded)))
+    }
+
+    pub async fn land(
+        self: &Arc<Self>,
+        name: &TableName,
+        requirements: &[TableRequirement],
+        updates: Vec<TableUpdate>,
+    ) -> Result<Option<Loaded>> {
+        let Some(loaded) = self.apply(name, requirements, updates).await? else { return Ok(None) };
+        let base = self.with(|shared| shared.tables.insert(name.clone(), loaded.clone())).unwrap();
+        if self.with(|shared| shared.bank.is_some()) && !loaded.metadata.properties().contains_key(CHANGELOG_OF) {
+            self.note_group().await;
+        }
         let head = loaded.metadata.current_snapshot_id();
         if let Some(table) =
             self.main().await?.filter(|_| *name == main_table() && head != base.metadata.current_snapshot_id())

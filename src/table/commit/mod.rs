@@ -9,6 +9,7 @@ mod attempt;
 mod decide;
 mod snapshot;
 mod staging;
+mod together;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use tokio::time::Instant;
 use self::attempt::Attempt;
 pub use self::attempt::Landed;
 pub use self::decide::{Fate, fate_of_metadata_file};
+pub use self::together::{Recorder, commit_together};
 use super::Table;
 use super::edit::{Edit, NewFile};
 use crate::catalog::{Outcome, Response};
@@ -179,13 +181,8 @@ impl Driver<'_> {
             Change::Snapshot(edit) => self.table.write_snapshot(*edit).await?,
             Change::Metadata { requirements, updates } => (Attempt::default(), requirements, updates),
         };
-        let (table, metadata) = (&*self.table, self.table.metadata());
-        requirements.push(TableRequirement::UuidMatch { uuid: metadata.uuid() });
-        requirements.push(TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() });
-        if updates.iter().any(|update| matches!(update, TableUpdate::AddSchema { .. })) {
-            requirements
-                .push(TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() });
-        }
+        let table = &*self.table;
+        requirements.extend(table.usual_requirements(&updates));
         let outcome = match table.catalog.commit(&table.name, &table.loaded, requirements, updates).await {
             Ok(Response { outcome: Outcome::Committed(loaded), .. }) => {
                 if let Some(list) = attempt.manifests.last() {

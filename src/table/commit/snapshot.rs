@@ -44,6 +44,20 @@ impl Table {
         ))
     }
 
+    /// What every commit asserts.
+    pub(super) fn usual_requirements(&self, updates: &[TableUpdate]) -> Vec<TableRequirement> {
+        let metadata = self.metadata();
+        let mut requirements = vec![
+            TableRequirement::UuidMatch { uuid: metadata.uuid() },
+            TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
+        ];
+        if updates.iter().any(|update| matches!(update, TableUpdate::AddSchema { .. })) {
+            requirements
+                .push(TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() });
+        }
+        requirements
+    }
+
     /// Writes a snapshot on top of the head that was loaded.
     pub async fn write_snapshot(&self, edit: Edit) -> Result<(Attempt, Vec<TableRequirement>, Vec<TableUpdate>)> {
         let now = clock::now_ms();
@@ -71,6 +85,8 @@ impl Table {
             updates.push(TableUpdate::SetProperties {
                 updates: edit.properties.clone().into_iter().chain([copy]).collect(),
             });
+        } else if !edit.properties.is_empty() {
+            updates.push(TableUpdate::SetProperties { updates: edit.properties.clone() });
         }
         let snapshot = Snapshot::builder()
             .with_snapshot_id(snapshot_id)

@@ -41,14 +41,14 @@ class Trino:
         command += ["-Djdk.attach.allowAttachSelf=true", "-Dconfig=etc/config.properties", "-cp", home / "lib" / "*"]
         self.process = Process([*command, "io.trino.server.TrinoServer"], directory / "trino.log", cwd=directory)
         self.process.wait_until(lambda: "SERVER STARTED" in self.process.output(), "Trino's start", 600)
-        self._query("CREATE SCHEMA lake.bed")
+        self.query("CREATE SCHEMA lake.bed")
         self.process.wait_until(self._has_a_node, "Trino's node to announce the catalog")
         self._tables = 0
 
     def _has_a_node(self) -> bool:
         try:
-            self._query("CREATE TABLE IF NOT EXISTS lake.bed.probe AS SELECT 1 AS id")
-            return bool(self._query("SELECT id FROM lake.bed.probe"))
+            self.query("CREATE TABLE IF NOT EXISTS lake.bed.probe AS SELECT 1 AS id")
+            return bool(self.query("SELECT id FROM lake.bed.probe"))
         except RuntimeError as error:
             if "No nodes available" not in str(error):
                 raise
@@ -63,13 +63,16 @@ class Trino:
     def read(self, location: str, schema: pa.Schema) -> pa.Table:
         """Trino's protocol sends decimals, dates and times as text, so `schema` says what to make of them."""
         self._tables += 1
-        name = f"t{self._tables}"
-        root, _, file = location.rpartition("/metadata/")
-        self._query(f"CALL lake.system.register_table('bed', '{name}', '{root}', '{file}')")
-        rows = pa.Table.from_pylist(self._query(f"SELECT * FROM lake.bed.{name}"))
-        return rows.cast(schema)
+        name = f"bed.t{self._tables}"
+        self.register(name, location)
+        return pa.Table.from_pylist(self.query(f"SELECT * FROM lake.{name}")).cast(schema)
 
-    def _query(self, statement: str) -> list[dict[str, Any]]:
+    def register(self, name: str, location: str) -> None:
+        (namespace, table), (root, _, file) = name.split("."), location.rpartition("/metadata/")
+        self.query(f"CREATE SCHEMA IF NOT EXISTS lake.{namespace}")
+        self.query(f"CALL lake.system.register_table('{namespace}', '{table}', '{root}', '{file}')")
+
+    def query(self, statement: str) -> list[dict[str, Any]]:
         headers = {"x-trino-user": "bed", "x-trino-client-capabilities": "PARAMETRIC_DATETIME"}
         request, rows = Request("POST", "/v1/statement", headers, statement.encode()), []
         while True:

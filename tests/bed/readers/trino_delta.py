@@ -14,5 +14,5 @@ class DeltaTrino(Trino):
     def read(self, location: str, schema: pa.Schema) -> pa.Table:
         self._tables += 1
         name = f"t{self._tables}"
-        self._query(f"CALL lake.system.register_table('bed', '{name}', '{location}')")
-        return pa.Table.from_pylist(self._query(f"SELECT * FROM lake.bed.{name}")).cast(schema)
+        self.query(f"CALL lake.system.register_table('bed', '{name}', '{location}')")
+        return pa.Table.from_pylist(self.query(f"SELECT * FROM lake.bed.{name}")).cast(schema)

@@ -56,7 +56,8 @@ class Nessie:
     def __exit__(self, *_: object) -> None:
         self.process.kill()
 
-    def client(self) -> RestCatalog:
+    def client(self, commit: str | None = None) -> RestCatalog:
+        """Sees the branch as it was at that commit, if one is given."""
         files = PyArrowFileIO(self._s3.properties())
 
         class WithOwnKeys(RestCatalog):
@@ -65,7 +66,7 @@ class Nessie:
             def _load_file_io(self, *_: Any, **__: Any) -> FileIO:
                 return files
 
-        return WithOwnKeys("nessie", uri=self.url)
+        return WithOwnKeys("nessie", uri=f"{self.url}@{commit}" if commit else self.url)
 
 
 def _runner() -> Path:

@@ -22,7 +22,7 @@ class Postgres:
     """Trusts every connection from loopback. Only the logs go to `directory`."""
 
     def __init__(self, directory: Path) -> None:
-        programs = _programs()
+        bin_directory = programs()
         self.port = free_port()
         # PostgreSQL refuses to run as root, and another user cannot enter root's directories.
         self._data = Path(tempfile.mkdtemp(prefix="frazil-postgres-"))
@@ -33,13 +33,13 @@ class Postgres:
             owner |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
         options = [f"--username={USER}", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-        initdb = Process([programs / "initdb", "-D", self._data, *options], directory / "initdb.log", **owner)
+        initdb = Process([bin_directory / "initdb", "-D", self._data, *options], directory / "initdb.log", **owner)
         if initdb.wait() != 0:
             raise RuntimeError(f"initdb failed:\n{initdb.output()}")
         settings = [f"--listen_addresses={HOST}", f"--port={self.port}", "--unix_socket_directories="]
         settings += ["--wal_level=logical", "--fsync=off", "--timezone=UTC"]
         self.process = Process(
-            [programs / "postgres", "-D", self._data, *settings], directory / "postgres.log", **owner
+            [bin_directory / "postgres", "-D", self._data, *settings], directory / "postgres.log", **owner
         )
         self.process.wait_until(lambda: "ready to accept connections" in self.process.output(), "PostgreSQL's start")
 
@@ -62,7 +62,7 @@ class Postgres:
         return database
 
 
-def _programs() -> Path:
+def programs() -> Path:
     if not _installed():
         install_package("postgresql")
     return _installed()[0].parent

@@ -64,7 +64,9 @@ def polaris_realm(realm: str) -> Layer:
 
 
 def nessie_version_2(request: Request, onward: Handler) -> Response:
-    """Nessie makes a version 2 table whatever was asked for, and fails on an upgrade."""
+    """Nessie makes a version 2 table whatever was asked for, fails on an upgrade, and requires `last-column-id`."""
+    if any("last-column-id" not in update for update in updates(request, "add-schema")):
+        return rest_error(500, "WebApplicationException", "HTTP 400 Bad Request")
     for update in updates(request, "upgrade-format-version"):
         versions = f"current version is 2, requested format version is {update['format-version']}"
         return rest_error(500, "UnsupportedOperationException", f"Implement format version update, {versions}")

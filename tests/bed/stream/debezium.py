@@ -59,7 +59,7 @@ class Layout:
         return {"type": "struct", "fields": struct(fields)["fields"], "optional": True, "name": name}
 
 
-TRANSACTION = {"id": required(STRING), "total_order": required(LONG)}
+TRANSACTION = {"id": required(STRING), "total_order": required(LONG), "data_collection_order": required(LONG)}
 POSTGRESQL = Layout(
     "postgresql",
     source={
@@ -72,7 +72,7 @@ POSTGRESQL = Layout(
         **dict.fromkeys(("schema", "table"), required(STRING)),
         **dict.fromkeys(("txId", "lsn", "xmin"), LONG),
     },
-    transaction=TRANSACTION | {"data_collection_order": required(LONG)},
+    transaction=TRANSACTION,
     times=("ts_ms", "ts_us", "ts_ns"),
     versioned=False,
 )

@@ -13,6 +13,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executors;
+import org.apache.iceberg.BaseTable;
 import org.apache.iceberg.catalog.Namespace;
 import org.apache.iceberg.catalog.TableIdentifier;
 import org.apache.iceberg.exceptions.AlreadyExistsException;
@@ -22,6 +23,7 @@ import org.apache.iceberg.exceptions.NoSuchNamespaceException;
 import org.apache.iceberg.exceptions.NoSuchTableException;
 import org.apache.iceberg.exceptions.ValidationException;
 import org.apache.iceberg.jdbc.JdbcCatalog;
+import org.apache.iceberg.rest.requests.CommitTransactionRequest;
 import org.apache.iceberg.rest.requests.CreateNamespaceRequest;
 import org.apache.iceberg.rest.requests.CreateTableRequest;
 import org.apache.iceberg.rest.requests.RegisterTableRequest;
@@ -130,6 +132,9 @@ public final class RestCatalog {
         synchronized (catalog) {
           return CatalogHandlers.createNamespace(catalog, body(exchange, CreateNamespaceRequest.class));
         }
+      case "POST /transactions/*":
+        commitTransaction(catalog, body(exchange, CommitTransactionRequest.class));
+        return null;
       case "GET /namespaces/*":
         return CatalogHandlers.loadNamespace(catalog, namespace);
       case "HEAD /namespaces/*":
@@ -163,6 +168,17 @@ public final class RestCatalog {
         return null;
       default:
         throw new IllegalArgumentException("No such route: " + route);
+    }
+  }
+
+  /** JdbcCatalog commits one table at a time, so all requirements are checked first. */
+  private static void commitTransaction(JdbcCatalog catalog, CommitTransactionRequest request) {
+    synchronized (catalog) {
+      for (UpdateTableRequest change : request.tableChanges()) {
+        var metadata = ((BaseTable) catalog.loadTable(change.identifier())).operations().current();
+        change.requirements().forEach(requirement -> requirement.validate(metadata));
+      }
+      request.tableChanges().forEach(change -> CatalogHandlers.updateTable(catalog, change.identifier(), change));
     }
   }
 

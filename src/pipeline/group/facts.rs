@@ -1,0 +1,147 @@
+//! Gathers what the choice of a point depends on.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::member::{Counted, Member};
+use super::session::Session;
+use crate::change::{Offset, TopicPartition};
+use crate::clock;
+use crate::config::prefix_of;
+use crate::transactions::{Contents, Facts, Log, Partition, Run, SourceTable};
+
+static NO_RUNS: VecDeque<Run> = VecDeque::new();
+
+/// A partition of `Facts`, with the index of its table. None for a topic that no table has started on yet.
+pub type Owner = (TopicPartition, Option<usize>);
+
+pub struct Gathered<'a> {
+    pub facts: Facts<'a>,
+    pub owners: Vec<Owner>,
+    /// A table with rows of a snapshot that may not have ended.
+    pub in_snapshot: Option<usize>,
+}
+
+impl Session {
+    /// The topic that Debezium sends a source table to, unless a transform renames it.
+    pub fn topic_of(&self, source_table: &str) -> String {
+        let legal = |letter: char| if letter.is_ascii_alphanumeric() || "._-".contains(letter) { letter } else { '_' };
+        format!("{}.{source_table}", prefix_of(&self.group.topic)).chars().map(legal).collect()
+    }
+
+    /// The tables that take a source table's events, as far as that is known.
+    pub fn takers<'a>(&self, members: &'a [Member], table: SourceTable, name: &str) -> Vec<&'a Member> {
+        let topic = Arc::<str>::from(self.topic_of(name));
+        let has_had_it = |member: &&Member| member.part().is_some_and(|part| part.scan.tables.contains(&table));
+        let takers: Vec<&Member> = members.iter().filter(has_had_it).collect();
+        if takers.is_empty() {
+            members.iter().filter(|own| own.run.topics().contains(&topic)).collect()
+        } else {
+            takers
+        }
+    }
+
+    /// Whether the settings ask for a topic that is not there. A dump that is read whole need not have every table.
+    pub fn awaits(&self, topic: &str) -> bool {
+        let config = &self.group.process.config;
+        let was_there = || self.rows.iter().any(|row| row.cut.iter().any(|(at, _)| *at.topic == *topic));
+        config.group_of_topic(topic) == Some(&self.group.topic)
+            && (config.wants(topic) || (config.wants_from_dump(topic) && was_there()))
+    }
+
+    fn counted_from(&self, members: &[Member]) -> Vec<Option<Offset>> {
+        let names = self.shared.tables().names.clone();
+        let from = |(at, name): (usize, &Arc<str>)| {
+            let takers = self.takers(members, SourceTable(at), name);
+            if takers.is_empty() {
+                return self.awaits(&self.topic_of(name)).then_some(0);
+            }
+            let from = |member: &&Member| match member.part().map(|part| part.counted) {
+                Some(Counted::From(offset)) => Some(offset),
+                _ => (!member.is_left_out()).then_some(0),
+            };
+            takers.iter().map(from).try_fold(0, |latest, own| Some(own?.max(latest)))
+        };
+        names.iter().enumerate().map(from).collect()
+    }
+
+    /// Debezium sends one table's rows after another's, and no change until the last. So a pause shows the end.
+    fn table_in_snapshot(&self, members: &[Member], now_ms: i64) -> Option<usize> {
+        let config = &self.group.process.config;
+        let timeout_ms = clock::millis(config.transactions.timeout);
+        let marks = || members.iter().filter_map(|member| Some(member.part()?.scan.snapshot));
+        // The next table's query may take long. The last row of all may also be in a topic that is not read.
+        let is_between_tables = marks().map(|own| own.last).max() > marks().map(|own| own.last_of_all_tables).max();
+        let pause_ms = 2 * clock::millis(config.commit_interval) + self.producer_delay_ms();
+        let pause_ms = if is_between_tables { pause_ms.max(timeout_ms) } else { pause_ms };
+        members.iter().position(|member| {
+            quiet_snapshot_ms(member, now_ms).is_some_and(|quiet_ms| match has_open_snapshot(member) {
+                true => quiet_ms < timeout_ms || !config.transactions.proceeds,
+                false => quiet_ms < pause_ms && self.group.targets.is_none(),
+            })
+        })
+    }
+
+    pub fn gather<'a>(&self, members: &'a [Member], log: &'a Log, budget_bytes: usize) -> Gathered<'a> {
+        let (settings, now_ms) = (&self.group.process.config.transactions, clock::now_ms());
+        let by_topic: BTreeMap<Arc<str>, usize> = (0..members.len())
+            .flat_map(|at| members[at].run.topics().into_iter().map(move |topic| (topic, at)))
+            .collect();
+        let mut known = self.ends.ends();
+        for part in members.iter().filter_map(Member::part) {
+            known.raise_to(&part.scan.ends);
+        }
+        let owners =
+            known.iter().map(|(at, _)| (by_topic.get(&at.topic).copied(), at)).map(|(member, at)| (at, member));
+        let owners: Vec<Owner> =
+            owners.filter(|(_, member)| member.is_none_or(|at| !members[at].is_left_out())).collect();
+        let partition = |(at, member): &Owner| {
+            let part = member.and_then(|member| members[member].part());
+            Partition {
+                runs: part.and_then(|part| part.scan.runs.get(at)).unwrap_or(&NO_RUNS),
+                whole_at_ms: self.ends.whole_at_ms(at, part.and_then(|part| part.scan.ends.get(at))),
+                is_new: part.is_some_and(|part| part.is_new),
+                idle_before: None,
+            }
+        };
+        let mut partitions: Vec<Partition<'a>> = owners.iter().map(partition).collect();
+        let in_snapshot = self.table_in_snapshot(members, now_ms);
+        let whole_at_ms = partitions.iter().map(|own| own.whole_at_ms).min().unwrap_or(i64::MAX);
+        if let Some(ends) = self.ends.without_open_ends(log.read, whole_at_ms, self.producer_delay_ms()) {
+            // A table that is still being read may have the rest of a snapshot.
+            let has_rows = |own: &Partition<'_>| own.runs.iter().any(|run| run.contents == Contents::Snapshot);
+            let is_whole = !partitions.iter().any(has_rows) || (in_snapshot.is_none() && *ends == self.ends.ends());
+            for (partition, (at, _)) in partitions.iter_mut().zip(&owners).filter(|_| is_whole) {
+                partition.idle_before = Some(ends.get(at).unwrap_or(0));
+            }
+        }
+        let floor = |member: &Member| match member.part()?.counted {
+            Counted::From(offset) => Some(offset),
+            Counted::After { .. } => Some(Offset::MAX),
+        };
+        let facts = Facts {
+            log,
+            partitions,
+            counted_from: self.counted_from(members),
+            floor: members.iter().filter_map(floor).filter(|floor| *floor > log.base).max().unwrap_or(0),
+            position: self.newest.position,
+            now_ms,
+            timeout_ms: clock::millis(settings.timeout),
+            producer_delay_ms: self.producer_delay_ms(),
+            proceeds: settings.proceeds,
+            has_all_ends: log.read >= self.ends.transactions_end(),
+            budget_bytes,
+        };
+        Gathered { facts, owners, in_snapshot }
+    }
+}
+
+/// How long ago the table's last row of a snapshot came. None if it has no such row after its cut.
+pub fn quiet_snapshot_ms(member: &Member, now_ms: i64) -> Option<i64> {
+    let rows = member.part()?.scan.runs.values().flatten().filter(|run| run.contents == Contents::Snapshot);
+    rows.map(|run| now_ms - run.seen_ms).min()
+}
+
+pub fn has_open_snapshot(member: &Member) -> bool {
+    member.part().is_some_and(|part| part.scan.snapshot.is_open())
+}
