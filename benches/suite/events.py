@@ -55,6 +55,8 @@ class Events:
     stride: int = 1
     choice: Literal["uniform", "skewed"] = "uniform"
     deletes: bool = False
+    # The changes in each transaction, for a connector that sends transaction metadata.
+    transaction: int = 0
 
     def __len__(self) -> int:
         """Tombstones are not counted."""

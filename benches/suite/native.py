@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bed.frazil import binary
 from suite.events import appended, folded
-from suite.plan import FLOORS, PINNED, VARIANTS, Case, Workload
-from suite.stage import NAMESPACE, Stage, snapshots
+from suite.plan import FLOORS, GROUPED, PINNED, VARIANTS, Case, Workload
+from suite.stage import NAMESPACE, Stage, snapshots, transaction_topic
 
 Figures = dict[str, float]
 MEASURE = Path(__file__).parents[1] / "measure.py"
@@ -45,7 +45,10 @@ def command(stage: Stage, case: Case, workload: Workload, settings: Sequence[str
         if case.contender == "duckdb":
             return [sys.executable, "-m", "suite.dedupe", dump, case.encoding, str(stage.warehouse / "rows.parquet")]
         return [*frazil(stage, case, workload, settings), "--from-file", dump]
-    source = kafka_flags(stage, stage.topic(workload.events, case.encoding))
+    topic = stage.topic(workload.events, case.encoding)
+    source = kafka_flags(stage, topic)
+    if case.contender == GROUPED:
+        source += [f"--set=transactions.topics={transaction_topic(topic)}"]
     if case.contender in FLOORS:
         only = ["--parse-only"] if case.contender == "parse" else []
         return [os.environ["FRAZIL_FLOOR_BIN"], *only, *source, "--warehouse", str(stage.warehouse)]
@@ -68,7 +71,7 @@ def frazil(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]
         own += ["maintenance.compact=false"]
     if case.encoding == "schemaless":
         own += [f"defaults.column_types.{name}={kind}" for name, kind in COLUMN_TYPES.items()]
-    deletes = "position" if case.contender in (*PINNED, *VARIANTS, "baseline") else case.contender
+    deletes = "position" if case.contender in (*PINNED, *VARIANTS, GROUPED, "baseline") else case.contender
     program = os.environ["FRAZIL_BASELINE_BIN"] if case.contender == "baseline" else binary()
     flags = ["--warehouse", str(stage.warehouse), "--deletes", deletes, *(f"--set={s}" for s in [*own, *settings])]
     return [*_pinning(case.contender), program, "run", *flags]

@@ -12,11 +12,15 @@ PEERS = ("connect", "spark", "flink")
 PINNED = {"one-core": 1, "two-cores": 2}
 # Frazil with `position` deletes, and one more setting.
 VARIANTS = {"lean": "memory.limit=320MiB", "uncompacted": "maintenance.compact=false"}
+# Frazil with `position` deletes, which reads the transaction topic and commits whole transactions.
+GROUPED = "grouped"
 FLOORS = ("floor", "parse")
 # `baseline` is another build of Frazil, with `position` deletes.
-CONTENDERS = (*FORMATS, *PINNED, *VARIANTS, "baseline", *FLOORS, "duckdb", *PEERS)
+CONTENDERS = (*FORMATS, *PINNED, *VARIANTS, GROUPED, "baseline", *FLOORS, "duckdb", *PEERS)
 BACKLOGS = ("snapshot", "uniform", "skewed")
-WORKLOADS = (*BACKLOGS, "small", "large", "small-start", "large-start", "dump", "trickle")
+# By the changes in each transaction.
+TRANSACTIONS = {"short-transactions": 4, "long-transactions": 40}
+WORKLOADS = (*BACKLOGS, *TRANSACTIONS, "small", "large", "small-start", "large-start", "dump", "trickle")
 START_EVENTS = 100
 
 # What the targets need, and a figure for each encoding.
@@ -28,6 +32,7 @@ DEFAULT = {
     ("uniform", "schemaless"): ("position", *FLOORS, "connect", "spark"),
     ("uniform", "avro"): ("position", "floor"),
     ("skewed", "json"): ("position", "vector", "equality", "floor"),
+    **{(name, encoding): ("position", GROUPED) for name in TRANSACTIONS for encoding in ("json", "avro")},
     **{(name, "json"): ("position",) for name in ("small", "large", "small-start", "large-start")},
     ("dump", "schemaless"): ("position", *PINNED, "duckdb"),
     ("trickle", "avro"): ("position", "uncompacted"),
@@ -41,6 +46,8 @@ class Case:
     contender: str
 
     def possible(self) -> bool:
+        if self.contender == GROUPED:
+            return self.workload in TRANSACTIONS
         if self.workload == "dump":
             return self.encoding != "avro" and self.contender not in (*FLOORS, *PEERS)
         if self.workload not in BACKLOGS:
@@ -57,6 +64,8 @@ class Workload:
 
 def workload(name: str, events: int, rows: int) -> Workload:
     tenth = Base(rows // 10, stride=10)
+    if size := TRANSACTIONS.get(name):
+        return Workload(Events(changes=events - events % size, keys=rows, transaction=size), Base(rows))
     match name:
         case "snapshot":
             return Workload(Events(snapshot=events))

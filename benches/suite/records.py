@@ -18,7 +18,8 @@ from bed.sources.orders import COLUMNS, ENVELOPE, KEY, START_MS
 from bed.stream.avro import avro_schema
 from bed.stream.debezium import DEBEZIUM
 from bed.stream.schemas import Schema
-from suite.events import PARTITIONS, ROW, Events
+from bed.stream.transactions import BOUNDARY, BOUNDARY_KEY
+from suite.events import FIRST_CHANGE, PARTITIONS, ROW, Events
 
 BATCH_ROWS = 20_000
 
@@ -32,6 +33,28 @@ def records(
             _framed(batch["key"], KEY, encoding, registry),
             _framed(batch["value"], ENVELOPE, encoding, registry),
         )
+        yield pa.record_batch({"partition": batch["partition"], "key": key, "value": value})
+
+
+def boundaries(
+    sql: duckdb.DuckDBPyConnection, events: Events, encoding: str, registry: Registry
+) -> Iterator[pa.RecordBatch]:
+    """The transaction topic's records: a BEGIN and an END for each transaction."""
+    size, text = events.transaction, "" if encoding == "avro" else "to_json"
+    query = f"""
+        WITH ends AS (
+            SELECT first, status,
+                concat(700 + first, ':', 20000000 + 256 * if(status = 'END', first + {size}, first)) AS id
+            FROM range({FIRST_CHANGE}, {FIRST_CHANGE + events.changes}, {size}) AS firsts(first),
+                unnest(['BEGIN', 'END']) AS statuses(status))
+        SELECT 0 AS partition, {text}({{id: id}}) AS key, {text}({{
+            status: status, id: id, event_count: if(status = 'END', {size}, NULL),
+            data_collections: if(status = 'END', [{{data_collection: 'public.orders', event_count: {size}}}], NULL),
+            ts_ms: micros(first) // 1000}}) AS value
+        FROM ends ORDER BY first, status"""
+    for batch in sql.execute(query).to_arrow_reader(BATCH_ROWS):
+        key = _framed(batch["key"], BOUNDARY_KEY, encoding, registry)
+        value = _framed(batch["value"], BOUNDARY, encoding, registry)
         yield pa.record_batch({"partition": batch["partition"], "key": key, "value": value})
 
 
@@ -70,6 +93,9 @@ def _envelopes(sql: duckdb.DuckDBPyConnection, events: Events, encoding: str) ->
     text = "" if encoding == "avro" else "to_json"
     price = "unscaled" if encoding == "avro" else "to_base64(unscaled)"
     nulls = ", ".join(f"{name}: NULL" for name in COLUMNS.names[1:])
+    first = f"step - (step - {FIRST_CHANGE}) % {events.transaction}" if events.transaction else "step"
+    order = "1 + step - first"
+    block = f"{{id: concat(700 + first, ':', lsn), total_order: {order}, data_collection_order: {order}}}"
     return f"""
         WITH rows AS (SELECT version, op, {ROW} FROM ordered),
         facts AS (
@@ -80,7 +106,9 @@ def _envelopes(sql: duckdb.DuckDBPyConnection, events: Events, encoding: str) ->
                 -- The rows of a snapshot share a position.
                 CASE WHEN op = 'r' THEN 0 ELSE version END AS step,
                 20000000 + step * 256 + noise(step, 14) % 16 * 8 AS lsn,
-                micros(step) AS committed,
+                {first} AS first,
+                20000000 + first * 256 AS last_commit,
+                micros(first) AS committed,
                 micros(version) + 300000 + noise(version, 15) % 100 AS seen
             FROM rows)
         SELECT noise(id, 15) % {PARTITIONS} AS partition, {text}({{id: id}}) AS key,
@@ -94,10 +122,10 @@ def _envelopes(sql: duckdb.DuckDBPyConnection, events: Events, encoding: str) ->
                 source: {{
                     version: '{DEBEZIUM}', connector: 'postgresql', name: 'shop', ts_ms: committed // 1000,
                     snapshot: (op = 'r')::VARCHAR, db: 'shop',
-                    sequence: concat('[', if(op = 'r', 'null', '"' || (lsn - lsn % 256) || '"'), ',"', lsn, '"]'),
+                    sequence: concat('[', if(op = 'r', 'null', '"' || last_commit || '"'), ',"', lsn, '"]'),
                     ts_us: committed, ts_ns: committed * 1000, schema: 'public', "table": 'orders',
-                    txId: 700 + step, lsn: lsn, xmin: NULL}},
-                transaction: NULL, op: op,
+                    txId: 700 + first, lsn: lsn, xmin: NULL}},
+                transaction: {block if events.transaction else "NULL"}, op: op,
                 ts_ms: seen // 1000, ts_us: seen, ts_ns: seen * 1000 + noise(version, 15) % 997
             }}) END AS value
         FROM facts"""
@@ -126,6 +154,9 @@ def _avro_present(values: pa.Array, schema: Schema) -> pa.Array:
     match schema["type"]:
         case "struct":
             return _join(*(_avro(pc.struct_field(values, field["field"]), field) for field in schema["fields"]))
+        case "array":
+            # Each has one item, or is null.
+            return _join(b"\2", _avro(pc.list_element(values, 0), schema["items"]), b"\0")
         case "int32" | "int64":
             return _varints(values)
         case "string" | "bytes":

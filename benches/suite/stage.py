@@ -63,15 +63,21 @@ class Stage:
 
     def topic(self, events: Events, encoding: str) -> str:
         if (events, encoding) not in self._topics:
-            topic, producer, sent = self.new_topic(encoding), self.producer(linger_ms=100), 0
-            for batch in self.records(events, encoding):
-                send(producer, topic, batch)
-                sent += len(batch)
-            producer.flush(300)
-            if (stored := sum(self.kafka.end_offsets(topic).values())) != sent:
-                raise RuntimeError(f"{topic} has {stored} of {sent} records")
-            self._topics[events, encoding] = topic
+            topic = self._topics[events, encoding] = self.new_topic(encoding)
+            self._fill(topic, self.records(events, encoding))
+            if events.transaction:
+                boundaries = records.boundaries(self.sql, events, encoding, self.registry)
+                self._fill(self.kafka.create_topic(transaction_topic(topic), 1), boundaries)
         return self._topics[events, encoding]
+
+    def _fill(self, topic: str, batches: Iterator[pa.RecordBatch]) -> None:
+        producer, sent = self.producer(linger_ms=100), 0
+        for batch in batches:
+            send(producer, topic, batch)
+            sent += len(batch)
+        producer.flush(300)
+        if (stored := sum(self.kafka.end_offsets(topic).values())) != sent:
+            raise RuntimeError(f"{topic} has {stored} of {sent} records")
 
     def dump(self, events: Events, encoding: str) -> Path:
         path = self.directory / f"{encoding}-{len(events)}.jsonl"
@@ -127,6 +133,10 @@ class Stage:
             table.append(pa.Table.from_batches([batch]).cast(columns))
         table.transaction().set_properties(TABLE_PROPERTIES).commit_transaction()
         catalog.close()
+
+
+def transaction_topic(topic: str) -> str:
+    return f"{topic.partition('.')[0]}.transaction"
 
 
 def send(producer: Producer, topic: str, batch: pa.RecordBatch | pa.Table) -> None:
