@@ -209,6 +209,12 @@ def test_bad_records_follow_the_tolerance(sink):
     assert len(sink.table("frazil_internal.dead_letters").scan().to_arrow()) == 1
 
 
+def test_a_stray_key_gets_a_warning_without_its_value(sink, frazil):
+    printed = frazil.call("convert", sink.file({"flush.size": "1000", "s3.secret": "hunter2"}), "--brokers", BROKERS).stdout
+    assert "# no meaning here: flush.size, s3.secret (Frazil does not know it" in printed
+    assert "hunter2" not in printed
+
+
 @pytest.mark.parametrize("command", ["run", "convert"])
 def test_every_refused_key_is_named_with_its_reason(sink, frazil, command):
     reasons = {

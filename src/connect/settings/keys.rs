@@ -5,8 +5,8 @@ use std::path::Path;
 
 use toml::Value;
 
-use super::known::known_keys;
 use super::providers::Providers;
+use super::stray::{self, Stray};
 use crate::config::{Access, Document, Properties, choose, has_reference, nearest, split_list};
 
 pub struct Keys<'a> {
@@ -137,13 +137,15 @@ impl<'a> Keys<'a> {
         }
     }
 
-    pub fn refuse_the_rest(&mut self) {
+    pub fn judge_the_rest(&mut self) {
         for (key, _) in self.under("") {
-            // The keys share long beginnings, which would mislead a measure that favours those.
-            let distances = known_keys().iter().map(|known| (strsim::levenshtein(&key, known.name), known.name));
-            let near = distances.min().filter(|(distance, _)| *distance <= 4);
-            let hint = near.map(|(_, name)| format!("; did you mean {name}?")).unwrap_or_default();
-            self.refuse(&key, format!("Frazil does not know this key{hint}"));
+            match stray::judge(&key) {
+                Stray::Harmless => self.ignore(&key, "Frazil does not know it, and Kafka Connect ignores unknown keys"),
+                Stray::NearMiss(meant) => {
+                    let hint = meant.map_or("it may be meant to change the rows".into(), |name| format!("did you mean {name}?"));
+                    self.refuse(&key, format!("Frazil does not know this key; {hint}"));
+                }
+            }
         }
     }
 

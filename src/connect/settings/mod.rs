@@ -2,7 +2,8 @@
 //!
 //! docs/migration.md lists the keys.
 //!
-//! Each part takes the keys that it knows out of [`Keys`], and whatever is left at the end is refused.
+//! Each part takes the keys that it knows out of [`Keys`], and what is left at the end is reported, or refused if it
+//! may be meant to change the rows.
 
 mod catalog;
 mod converters;
@@ -13,6 +14,7 @@ mod known;
 mod nessie;
 mod providers;
 mod registry;
+mod stray;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -106,7 +108,7 @@ pub fn translate(
     read_native(&mut own);
     finish_providers(&mut own);
     finish_providers(&mut workers);
-    own.refuse_the_rest();
+    own.judge_the_rest();
     workers.ignore_all("", "it configures Kafka Connect's worker");
 
     let in_worker =
