@@ -157,6 +157,11 @@ impl Config {
 
     /// A topic that is asked for by name must lead to a table.
     fn check_routes(&self) -> Result<()> {
+        if let Some(topic) = self.listed_topics().iter().find(|topic| self.kafka.excludes(topic)) {
+            return Err(Error::bad_setting(format!(
+                "topic {topic} is listed, and `kafka.exclude_topics_regex` leaves it out; change one of the two"
+            )));
+        }
         let Some(routing) = &self.routing else { return Ok(()) };
         let has_table = |topic: &String| self.tables.values().any(|settings| settings.topics.contains(topic));
         for topic in self.kafka.topics.iter().filter(|topic| !has_table(topic)) {
@@ -283,6 +288,7 @@ impl Config {
     pub fn report_missing_route(&self, topic: &str) {
         let matches =
             self.kafka.topics_regex.as_ref().map_or(!self.filters_topics(), |pattern| pattern.is_match(topic));
+        let matches = matches && !self.kafka.excludes(topic);
         if let Some(routing) =
             self.routing.as_ref().filter(|routing| matches && routing.drops(topic) && !self.takes(topic, false))
         {
@@ -296,7 +302,9 @@ impl Config {
 
     fn takes(&self, topic: &str, matches: bool) -> bool {
         let is_dead_letters = matches!(&self.dead_letters, Some(DeadLetterTarget::Topic(name)) if name == topic);
-        let matches = matches && !self.routing.as_ref().is_some_and(|routing| routing.drops(topic));
+        let matches = matches
+            && !self.kafka.excludes(topic)
+            && !self.routing.as_ref().is_some_and(|routing| routing.drops(topic));
         let mut all_settings = self.tables.values().chain([&self.defaults]);
         let is_signals = all_settings.any(|settings| settings.signal_topic.as_deref() == Some(topic));
         // The connectors of `frazil serve` are stored with their secrets, which must not reach a table.
@@ -318,7 +326,8 @@ impl Config {
                     self.catalog.warehouse
                 ),
             };
-            let pattern = self.kafka.topics_regex.as_ref().map_or("", Regex::as_str);
+            let mut pattern = self.kafka.topics_regex.as_ref().map_or("", Regex::as_str).to_owned();
+            pattern.extend(self.kafka.exclude_topics_regex.iter().flat_map(|excluded| [" ", excluded.as_str()]));
             let identity = format!("{catalog} {} {} {pattern}", self.catalog.name, self.listed_topics().join(","));
             format!("frazil-{:016x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()))
         })

@@ -13,11 +13,18 @@ pub struct KafkaSettings {
     pub brokers: Option<String>,
     pub topics: Vec<String>,
     pub topics_regex: Option<Regex>,
+    pub exclude_topics_regex: Option<Regex>,
     /// KIP-848's protocol in place of the classic one.
     pub consumer_protocol: bool,
     /// Without it, a process reads every partition and commits no offsets to Kafka.
     pub joins_group: bool,
     pub properties: Properties,
+}
+
+impl KafkaSettings {
+    pub fn excludes(&self, topic: &str) -> bool {
+        self.exclude_topics_regex.as_ref().is_some_and(|pattern| pattern.is_match(topic))
+    }
 }
 
 #[derive(Clone)]
@@ -41,6 +48,7 @@ pub fn read_kafka(section: &mut Section) -> Result<KafkaSettings> {
         topics: section.list("topics")?.unwrap_or_default(),
         joins_group: true,
         topics_regex: section.parsed("topics_regex", layout::whole_match)?,
+        exclude_topics_regex: section.parsed("exclude_topics_regex", layout::whole_match)?,
         consumer_protocol: section
             .choice("group_protocol", &[("classic", false), ("consumer", true)])?
             .unwrap_or(false),

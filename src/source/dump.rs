@@ -210,6 +210,9 @@ fn check_topics<'a>(config: &Config, view: &View, all: impl Iterator<Item = &'a 
         let hint = nearest(topic, all.map(String::as_str)).map(|near| format!("; did you mean {near}?"));
         return Err(Error::bad_setting(format!("the dump has no topic {topic}{}", hint.unwrap_or_default())));
     }
+    if view.topics.is_empty() && config.kafka.exclude_topics_regex.is_some() {
+        return Err(Error::bad_setting("the dump has no topic that is asked for and outside `exclude_topics_regex`"));
+    }
     if view.topics.is_empty() && config.kafka.topics_regex.is_some() {
         return Err(Error::bad_setting("the dump has no topic whose whole name matches `topics_regex`"));
     }

@@ -54,7 +54,8 @@ pub async fn find_topics(config: &Arc<Config>, cluster: &Arc<Cluster>) -> Result
                     .unwrap_or_default();
                 format!("Kafka has no topic {topic}, or these credentials may not see it{hint}")
             });
-        let unmatched = topics.is_empty().then(|| "no topic's whole name matches `topics_regex`".to_owned());
+        let but = if config.kafka.exclude_topics_regex.is_some() { " and not `exclude_topics_regex`" } else { "" };
+        let unmatched = topics.is_empty().then(|| format!("no topic's whole name matches `topics_regex`{but}"));
         Ok((topics, missing.or(unmatched)))
     })
     .await?

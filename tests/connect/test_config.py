@@ -210,7 +210,9 @@ def test_bad_records_follow_the_tolerance(sink):
 
 
 def test_a_stray_key_gets_a_warning_without_its_value(sink, frazil):
-    printed = frazil.call("convert", sink.file({"flush.size": "1000", "s3.secret": "hunter2"}), "--brokers", BROKERS).stdout
+    printed = frazil.call(
+        "convert", sink.file({"flush.size": "1000", "s3.secret": "hunter2"}), "--brokers", BROKERS
+    ).stdout
     assert "# no meaning here: flush.size, s3.secret (Frazil does not know it" in printed
     assert "hunter2" not in printed
 

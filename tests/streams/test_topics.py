@@ -158,3 +158,14 @@ def test_topics_share_a_table_whose_key_holds_the_topic(sink):
 def test_topics_may_not_share_an_upserted_table_otherwise(sink):
     sink.set("lake.all", topics=["a", "b"], mode="upsert")
     assert_mentions(sink.feed(Table(topic="a").insert(id=1), status=2), "lake.all", "_topic")
+
+
+@pytest.mark.parametrize("asked_for", [{}, {"topics_regex": "shop.*"}])
+def test_excluded_topics_are_left_out(sink, asked_for):
+    sink.configure(kafka=asked_for | {"exclude_topics_regex": r".*\.audit_\w+"})
+    audit = Table(name="audit_log")
+    assert_mentions(sink.feed(audit.insert(id=1), status=2), "exclude_topics_regex")
+    sink.feed(Table().insert(id=1), Table(name="no_audit_log").insert(id=1))
+    assert sink.names() == {ITEMS, "shop_public.no_audit_log"}
+    sink.set("shop.audit", topics=[audit.topic])
+    assert_mentions(sink.feed(status=2), audit.topic, "exclude_topics_regex")

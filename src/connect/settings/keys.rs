@@ -142,7 +142,8 @@ impl<'a> Keys<'a> {
             match stray::judge(&key) {
                 Stray::Harmless => self.ignore(&key, "Frazil does not know it, and Kafka Connect ignores unknown keys"),
                 Stray::NearMiss(meant) => {
-                    let hint = meant.map_or("it may be meant to change the rows".into(), |name| format!("did you mean {name}?"));
+                    let hint = meant
+                        .map_or("it may be meant to change the rows".into(), |name| format!("did you mean {name}?"));
                     self.refuse(&key, format!("Frazil does not know this key; {hint}"));
                 }
             }

@@ -37,12 +37,14 @@ fn begins_like_a_deciding_key(key: &str) -> bool {
 
 pub fn judge(key: &str) -> Stray {
     let own = letters(key);
-    let deciding = known_keys().iter().filter(|known| known.name == "topics" || begins_like_a_deciding_key(&letters(known.name)));
+    let deciding =
+        known_keys().iter().filter(|known| known.name == "topics" || begins_like_a_deciding_key(&letters(known.name)));
     let distance = |name: &str| {
         // A table's option without its prefix, such as `iceberg.cdc-field`.
         let option = name.strip_prefix("iceberg.tables.").map(|option| letters(option.trim_start_matches("default-")));
         let known = letters(name);
-        let edits = if option.is_some_and(|option| own.ends_with(&option)) { 0 } else { strsim::levenshtein(&own, &known) };
+        let edits =
+            if option.is_some_and(|option| own.ends_with(&option)) { 0 } else { strsim::levenshtein(&own, &known) };
         (edits <= (known.len() / 5).min(4)).then_some(edits)
     };
     match deciding.filter_map(|known| Some((distance(known.name)?, known.name))).min() {
@@ -71,7 +73,9 @@ mod tests {
         ] {
             assert_eq!(judge(key), Stray::NearMiss(meant), "{key}");
         }
-        for key in ["schemas.enable", "flush.size", "iceberg.control.commitIntervalMs", "consumer.max.poll.records", "é", ""] {
+        for key in
+            ["schemas.enable", "flush.size", "iceberg.control.commitIntervalMs", "consumer.max.poll.records", "é", ""]
+        {
             assert_eq!(judge(key), Stray::Harmless, "{key}");
         }
     }
