@@ -345,6 +345,11 @@ impl<'a> Chooser<'a> {
         let read = |(partition, ranked): (&Partition<'_>, &Ranked)| {
             let whole_at_ms =
                 partition.whole_at_ms.saturating_sub(if surely { self.facts.producer_delay_ms } else { 0 });
+            // A producer with a backlog delays a partition for longer, and that shows: its last run still grows.
+            let grows = |run: &Run| {
+                matches!(run.contents, Contents::Snapshot | Contents::Transaction(_)) && run.seen_ms >= whole_at_ms
+            };
+            let whole_at_ms = if surely && partition.runs.back().is_some_and(grows) { i64::MIN } else { whole_at_ms };
             // A partition has its events in the order of their commits.
             let later = partition.runs.iter().zip(ranked).map(|(run, (place, _))| match place {
                 Place::Counted(rank) => rank - 1,

@@ -68,7 +68,7 @@ pub struct Run {
     /// By source table. A topic seldom has more than one.
     first_numbers: (SourceTable, Numbers),
     other_numbers: Vec<(SourceTable, Numbers)>,
-    /// The place in the source's log, and Kafka's time, of the last event.
+    /// The place in the source's log, and Kafka's time, of the last event. A snapshot has the time of its first.
     pub newest: SourceOrder,
     pub kafka_ms: Option<i64>,
     /// When this process saw it grow last.
@@ -122,7 +122,9 @@ pub fn add(runs: &mut VecDeque<Run>, event: &Event, table: SourceTable, seen: (i
     let Some(run) = runs.back_mut() else { return false };
     run.bytes += bytes;
     if contents != Contents::Trailing {
-        (run.newest, run.kafka_ms, run.seen_ms) = (event.source_order(), event.timestamp_ms, seen_ms);
+        // No transaction ends during a full snapshot, but a broker may get its later rows after the next END.
+        let kept_ms = run.kafka_ms.filter(|_| contents == Contents::Snapshot);
+        (run.newest, run.kafka_ms, run.seen_ms) = (event.source_order(), kept_ms.or(event.timestamp_ms), seen_ms);
     }
     if let Some(block) = event.transaction {
         run.numbers_of(table).insert(block.order.get());

@@ -28,14 +28,23 @@ pub struct SnapshotMarks {
     pub first: Option<i64>,
     pub last: Option<i64>,
     pub last_of_all_tables: Option<i64>,
+    rows: u64,
 }
 
 impl SnapshotMarks {
     fn note(&mut self, event: &Event) {
         let newer = |mark: Option<i64>, is_marked: bool| mark.max(is_marked.then(|| event.timestamp_ms.unwrap_or(0)));
+        self.rows += 1;
         self.first = newer(self.first, event.snapshot == SnapshotMark::First);
         self.last = newer(self.last, event.snapshot == SnapshotMark::Last);
         self.last_of_all_tables = newer(self.last_of_all_tables, event.has(Flag::LastOfAllTables));
+    }
+
+    /// If the first table has one row, Debezium marks that as the first only. `newest` is any table's newest last row.
+    pub fn close_single_row(&mut self, newest: Option<i64>) {
+        if self.rows == 1 && self.is_open() && newest >= self.first {
+            self.last = self.first;
+        }
     }
 
     pub fn is_open(&self) -> bool {

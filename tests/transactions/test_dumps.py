@@ -109,6 +109,21 @@ def test_a_snapshot_appears_only_once_it_has_ended(sink, shop):
     assert shop.ids() == ([1, 2, 3], [])
 
 
+def test_a_transaction_does_not_overtake_a_snapshot(sink, shop):
+    *rows, last = shop.orders.read_all({"id": 1}, {"id": 2}, {"id": 3})
+    assert_mentions(sink.feed(rows, shop.commit(shop.table(shop.lines).insert(id=10))), "snapshot", "has not ended")
+    assert shop.ids() == ([], [])
+    sink.feed(last)
+    assert shop.ids() == ([1, 2, 3], [10])
+
+
+def test_the_only_row_of_a_snapshots_first_table_is_marked_as_the_first(sink, shop):
+    sink.feed(shop.orders.read("first", id=1))
+    assert shop.ids() == ([], [])
+    sink.feed(shop.table(shop.lines).read("last", id=10))
+    assert shop.ids() == ([1], [10])
+
+
 def test_a_table_that_is_not_read_holds_nothing_up_and_can_join_later(sink, shop):
     sink.configure(kafka={"topics": [shop.orders.topic]})
     sink.feed(shop.order(1), shop.order(2))

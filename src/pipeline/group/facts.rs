@@ -65,6 +65,14 @@ impl Session {
         names.iter().enumerate().map(from).collect()
     }
 
+    /// Whether the last row of the table's snapshot is still waited for.
+    pub fn awaits_last_row(&self, member: &Member, now_ms: i64) -> bool {
+        let settings = &self.group.process.config.transactions;
+        has_open_snapshot(member)
+            && quiet_snapshot_ms(member, now_ms)
+                .is_some_and(|ms| ms < clock::millis(settings.timeout) || !settings.proceeds)
+    }
+
     /// Debezium sends one table's rows after another's, and no change until the last. So a pause shows the end.
     fn table_in_snapshot(&self, members: &[Member], now_ms: i64) -> Option<usize> {
         let config = &self.group.process.config;
@@ -76,7 +84,7 @@ impl Session {
         let pause_ms = if is_between_tables { pause_ms.max(timeout_ms) } else { pause_ms };
         members.iter().position(|member| {
             quiet_snapshot_ms(member, now_ms).is_some_and(|quiet_ms| match has_open_snapshot(member) {
-                true => quiet_ms < timeout_ms || !config.transactions.proceeds,
+                true => self.awaits_last_row(member, now_ms),
                 false => quiet_ms < pause_ms && self.group.targets.is_none(),
             })
         })
@@ -97,9 +105,11 @@ impl Session {
             owners.filter(|(_, member)| member.is_none_or(|at| !members[at].is_left_out())).collect();
         let partition = |(at, member): &Owner| {
             let part = member.and_then(|member| members[member].part());
+            let whole_at_ms = self.ends.whole_at_ms(at, part.and_then(|part| part.scan.ends.get(at)));
+            let lacks_rows = member.is_some_and(|member| self.awaits_last_row(&members[member], now_ms));
             Partition {
                 runs: part.and_then(|part| part.scan.runs.get(at)).unwrap_or(&NO_RUNS),
-                whole_at_ms: self.ends.whole_at_ms(at, part.and_then(|part| part.scan.ends.get(at))),
+                whole_at_ms: if lacks_rows { i64::MIN } else { whole_at_ms },
                 is_new: part.is_some_and(|part| part.is_new),
                 idle_before: None,
             }

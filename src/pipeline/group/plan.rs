@@ -58,7 +58,7 @@ impl Session {
 
     fn lacks(&self, members: &[Member], gathered: &Gathered<'_>, point: &Point) -> Option<String> {
         let ends_in_snapshot = |(&(_, member), count): (&Owner, &usize)| {
-            let member = members.get(member?).filter(|_| *count > 0 && point.transactions == 0)?;
+            let member = members.get(member?).filter(|_| *count > 0)?;
             let is_given_up = has_open_snapshot(member) && quiet_snapshot_ms(member, gathered.facts.now_ms).is_some();
             is_given_up.then(|| unfinished_snapshot(member, true))
         };

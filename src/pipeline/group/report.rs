@@ -44,6 +44,10 @@ impl Session {
                 }
             }
             Some(Obstacle::Partition { partition, is_overdue }) => {
+                let member = gathered.owners[partition].1.map(|at| &members[at]);
+                if let Some(member) = member.filter(|member| self.awaits_last_row(member, gathered.facts.now_ms)) {
+                    return Some(unfinished_snapshot(member, is_overdue));
+                }
                 let message = format!("{} is not read far enough yet", gathered.owners[partition].0);
                 WaitingFor { table: table_of(partition), ..WaitingFor::new(Awaited::Partition, message, is_overdue) }
             }

@@ -183,6 +183,12 @@ impl Session {
                 return Ok(false);
             }
         }
+        let newest = members.iter().filter_map(|member| member.part()?.scan.snapshot.last).max();
+        for member in members {
+            if let Standing::In(part) = &mut member.standing {
+                part.scan.snapshot.close_single_row(newest);
+            }
+        }
         Ok(true)
     }
 
