@@ -33,7 +33,9 @@ pub struct Link {
     world: Arc<World>,
     own: Weak<Self>,
     power: Mutex<Power>,
-    view: watch::Sender<Arc<View>>,
+    view: Mutex<Arc<View>>,
+    /// One for each receiver, since a channel wakes its receivers in an order that no seed decides.
+    watchers: Mutex<Vec<watch::Sender<Arc<View>>>>,
     readings: Mutex<BTreeMap<TopicPartition, Reading>>,
 }
 
@@ -49,7 +51,8 @@ impl Link {
             world: world.clone(),
             own: own.clone(),
             power: power.into(),
-            view: watch::Sender::default(),
+            view: Mutex::default(),
+            watchers: Mutex::default(),
             readings: Mutex::default(),
         })
     }
@@ -64,7 +67,13 @@ impl Link {
 
     pub fn assign(&self, partitions: impl Iterator<Item = TopicPartition>) {
         let owned = partitions.collect();
-        self.view.send_modify(|view| Arc::make_mut(view).owned = owned);
+        self.change_view(|view| view.owned = owned);
+    }
+
+    fn change_view(&self, change: impl FnOnce(&mut View)) {
+        let mut view = self.view.lock().unwrap();
+        change(Arc::make_mut(&mut view));
+        self.watchers.lock().unwrap().retain(|watcher| watcher.send(view.clone()).is_ok());
     }
 
     fn topics(&self) -> Topics {
@@ -83,7 +92,7 @@ impl Link {
         if self.power() != Power::Running || self.world.is_away(Service::Broker) {
             return;
         }
-        self.view.send_modify(|view| Arc::make_mut(view).topics = self.topics());
+        self.change_view(|view| view.topics = self.topics());
         for (at, reading) in self.readings.lock().unwrap().iter_mut().filter(|_| !self.world.fault(5)) {
             self.world.with(|shared| {
                 for message in shared.partitions().into_iter().filter(|(own, _)| own == at).flat_map(|(_, own)| own) {
@@ -285,7 +294,9 @@ impl Sampler for Link {
 #[async_trait]
 impl Source for Link {
     fn view(&self) -> watch::Receiver<Arc<View>> {
-        self.view.subscribe()
+        let (sender, receiver) = watch::channel(self.view.lock().unwrap().clone());
+        self.watchers.lock().unwrap().push(sender);
+        receiver
     }
 
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox) {
