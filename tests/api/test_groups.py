@@ -1,8 +1,11 @@
 """The metrics and the status page show a group's point, and what it waits for."""
 
+import re
+
 from playwright.sync_api import expect
 
 from bed import browser
+from bed.cache import CHECKOUT
 from bed.jobs.feed import follow
 from bed.stream.debezium import Table
 from bed.stream.dump import wire
@@ -37,6 +40,8 @@ def test_a_missing_event_shows_until_it_comes(kafka, frazil, start):
     }
     wanted["frazil_group_overdue"] = 1
     worker.process.wait_until(lambda: wanted.items() <= gauges().items(), "the timeout", 30)
+    documented = re.findall(r"(?m)^\| `(frazil_(?:point|group)\w*)", (CHECKOUT / "docs/monitoring.md").read_text())
+    assert set(gauges()) == set(documented)
 
     with browser.page() as page:
         page.goto(worker.url)

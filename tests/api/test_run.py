@@ -57,7 +57,10 @@ def test_metrics_agree_with_the_topic_and_the_table_and_are_all_documented(feed,
     assert worker.metric("frazil_memory_limit_bytes") == 1 << 30
     assert 1 << 20 < worker.metric("frazil_memory_resident_bytes") < 1 << 30
 
-    documented = re.findall(r"^\| `(frazil_\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    # Those of a group have a test of their own.
+    documented = re.findall(
+        r"^\| `(frazil_(?!point|group)\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE
+    )
     assert {re.sub("_(bucket|sum|count)$", "", sample.name) for sample in worker.samples()} == set(documented)
 
 
