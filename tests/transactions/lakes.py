@@ -95,6 +95,8 @@ class HiveLake:
         self._frazil, self._root = frazil, frazil.directory / "lake"
         frazil.warehouse = None
         frazil.configure(catalog={"type": "hive", "uri": hive.uri, "warehouse": self._root.as_uri()})
+        # Locks are slow on Derby, and those of a killed process last for two minutes. The commits stay conditional.
+        frazil.configure(catalog={"properties": {"iceberg.engine.hive.lock-enabled": "false"}})
 
     def watched(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -121,9 +121,8 @@ def test_on_nessie(frazil, kafka, bank, s3, tmp_path):
 
 @FULL
 def test_by_recorded_points_on_a_hive_metastore(frazil, kafka, bank, tmp_path):
-    """A kill can cost two minutes here, until the metastore's locks are released."""
     with Hive(tmp_path / "hive") as hive:
-        assert_all_agree(replicate(frazil, kafka, bank, HiveLake(frazil, hive), STATES + 10, 2), bank, STATES)
+        assert_all_agree(replicate(frazil, kafka, bank, HiveLake(frazil, hive), STATES + 10, 4), bank, STATES)
 
 
 @FULL
