@@ -1,4 +1,4 @@
-"""A transaction that is far larger than `memory.limit`."""
+"""A transaction, and a backlog of them, that are far larger than `memory.limit`."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from bed.stream.dump import Record, line
 from bed.stream.transactions import TOPIC, boundary
 from bed.tables.stored import Stored
 from bed.usage import MIB, peak_bytes_at_exit
-from transactions.shop import LINES, ORDERS, Shop
+from transactions.shop import LINES, ORDERS, Shop, whole
 
 PARTITIONS, LIMIT_MIB = 4, 128
 SOURCE = {"connector": "postgresql", "name": "shop", "schema": "public", "table": "lines", "ts_ms": 1, "lsn": "%d"}
@@ -39,3 +39,10 @@ def test_it_appears_all_at_once_within_the_limit(sink, duckdb, rows):
         rows + 2,
     )
     assert (list(sink.column("v", ORDERS)), shop.status()["point"]) == ([1, 2], 2)
+
+
+def test_more_transactions_than_a_group_has_room_for(sink):
+    shop = Shop(sink, schemas=False)
+    sink.configure(memory={"limit": "16MiB"})
+    sink.feed([shop.order(id) for id in range(1, 6000)], shop.order(6000)[:-1])
+    assert shop.ids() == whole(*range(1, 6000))

@@ -1,5 +1,7 @@
 //! Reads a transaction topic in a task of its own, so that it goes on while the group commits.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
@@ -24,11 +26,22 @@ pub struct Shared {
     log: Mutex<Log>,
     pub tables: Mutex<SourceTables>,
     pub failure: Mutex<Option<Error>>,
+    is_paused: AtomicBool,
     pub has_room: Notify,
     pub has_read: Notify,
 }
 
 impl Shared {
+    /// Whether the log has half as many transactions as there is room for.
+    pub fn has_plenty(&self, group: &Group) -> bool {
+        self.log().pending.len() >= max_pending(group) / 2
+    }
+
+    /// Whether nothing more is read until a point has taken some.
+    pub fn is_full(&self, group: &Group) -> bool {
+        self.is_paused.load(Relaxed) && self.has_plenty(group)
+    }
+
     pub fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -48,7 +61,7 @@ fn partition_of(group: &Group) -> TopicPartition {
     TopicPartition { topic: group.topic.clone(), partition: 0 }
 }
 
-pub fn max_pending(group: &Group) -> usize {
+fn max_pending(group: &Group) -> usize {
     let config = &group.process.config;
     let bytes = Shares::of(config.memory_limit).transactions / 2 / config.transactions.topics.len();
     (bytes / BYTES_PER_TRANSACTION).max(MIN_PENDING)
@@ -80,9 +93,12 @@ impl Drop for Reader {
 async fn read(group: &Group, shared: &Shared, mut inbox: Inbox, end: Offset) -> Result<()> {
     let mut decoder = BoundaryDecoder::new(group.process.config.registry.as_ref().map(|registry| registry.framing));
     while shared.log().read < end {
-        while shared.log().pending.len() >= max_pending(group) {
+        // Each pause throws away what was prefetched, so it goes on only once there is room for much.
+        shared.is_paused.store(shared.log().pending.len() >= max_pending(group), Relaxed);
+        while shared.is_full(group) {
             shared.has_room.notified().await;
         }
+        shared.is_paused.store(false, Relaxed);
         let chunk = match inbox.receive().await {
             Delivery::Chunk(chunk) => chunk,
             Delivery::Failed { cause, .. } => return Err(cause),

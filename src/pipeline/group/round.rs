@@ -9,7 +9,6 @@ use tokio::time::Instant;
 use super::identity::Group;
 use super::member::{Counted, Member, Standing};
 use super::plan::Plan;
-use super::reader::max_pending;
 use super::session::Session;
 use crate::change::TopicPartition;
 use crate::error::{ErrorKind, Result};
@@ -98,12 +97,12 @@ impl Session {
             Folded::Blocked(_) if has_more => return Ok(Progress::More),
             Folded::Blocked(mut waiting_for) => {
                 let is_full = |member: &Member| member.part().is_some_and(|part| part.scan.is_full);
-                if members.iter().any(is_full) || self.shared.log().pending.len() >= max_pending(&self.group) {
+                if members.iter().any(is_full) || self.shared.is_full(&self.group) {
                     waiting_for.message +=
                         ", and no later transaction fits in memory.limit; raise that, or rebuild the table";
                 }
                 self.waiting_for = Some(waiting_for);
-                return Ok(Progress::None { awaits_time: false });
+                return Ok(Progress::None { awaits_time: !self.is_read() });
             }
         };
         if let Some(lacks) = &plan.lacks {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::ends::RecentEnds;
 use super::identity::Group;
 use super::member::{Counted, Footing, Member, Part, Standing, footing};
-use super::reader::{Reader, Shared, max_pending};
+use super::reader::{Reader, Shared};
 use crate::change::Offsets;
 use crate::config::{Shares, prefix_of};
 use crate::error::{Error, Result};
@@ -140,8 +140,8 @@ impl Session {
 
     /// Whether the transaction topic is read as far as it went a moment ago, or as far as there is room.
     pub fn is_read(&self) -> bool {
-        let log = self.shared.log();
-        log.read >= self.ends.transactions_end() || log.pending.len() >= max_pending(&self.group)
+        let read = self.shared.log().read;
+        read >= self.ends.transactions_end() || self.shared.is_full(&self.group)
     }
 
     /// Catches up with Kafka, the catalog and the changelogs. Returns false if the session is out of date.
@@ -166,7 +166,8 @@ impl Session {
         let patience =
             if group.targets.is_some() { Duration::from_secs(10) } else { group.process.config.commit_interval / 4 };
         let deadline = Instant::now() + patience;
-        while self.reader.is_some() && !self.is_read() && failure().is_none() && Instant::now() < deadline {
+        let has_enough = || self.is_read() || self.shared.has_plenty(&group);
+        while self.reader.is_some() && !has_enough() && failure().is_none() && Instant::now() < deadline {
             let _ = tokio::time::timeout_at(deadline, self.shared.has_read.notified()).await;
         }
         failure().map_or(Ok(()), Err)?;
@@ -238,7 +239,7 @@ impl Session {
             Standing::CatchingUp { goal, since } => {
                 let is_near = since.elapsed() < 4 * (self.group.process.config.commit_interval + PRODUCER_DELAY);
                 // A group that is far behind could not reach a point that has all which this table has applied.
-                let is_group_near = self.shared.log().pending.len() < max_pending(&self.group) / 2 && self.is_read();
+                let is_group_near = !self.shared.has_plenty(&self.group) && self.is_read();
                 if !state.offsets.covers(goal) || !is_group_near {
                     return Ok(true);
                 } else if !is_near && !state.offsets.covers(&self.ends_of(member)) {
