@@ -35,6 +35,7 @@ mod storage;
 mod stored_state;
 mod table;
 mod transactions;
+mod transform;
 
 #[cfg(feature = "floor")]
 #[doc(hidden)]

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bed.frazil import binary
+from bed.frazil import FORMATS, binary
+from suite import shaping
 from suite.events import appended, folded
-from suite.plan import FLOORS, GROUPED, PINNED, VARIANTS, Case, Workload
+from suite.plan import FLOORS, GROUPED, PINNED, SHAPED, TWO_TABLES, VARIANTS, Case, Workload
 from suite.stage import NAMESPACE, Stage, snapshots, transaction_topic
 
 Figures = dict[str, float]
@@ -33,7 +34,10 @@ def run(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]) -
     elif case.contender == "duckdb":
         stage.check.file(stage.warehouse / "rows.parquet", folded(None, workload.events))
     else:
-        stage.check.table(stage.location(), folded(workload.base, workload.events))
+        rows = folded(workload.base, workload.events)
+        stage.check.table(stage.location(), shaping.shaped(rows) if case.contender == SHAPED else rows)
+        if case.contender == TWO_TABLES:
+            stage.check.table(stage.location(shaping.SECOND_TABLE), rows)
         figures["commits"] = sum("frazil.state" in summary for summary in snapshots(stage.location()))
     return figures
 
@@ -49,6 +53,8 @@ def command(stage: Stage, case: Case, workload: Workload, settings: Sequence[str
     source = kafka_flags(stage, topic)
     if case.contender == GROUPED:
         source += [f"--set=transactions.topics={transaction_topic(topic)}"]
+    if case.contender == TWO_TABLES:
+        source += [f"--set={setting}" for setting in shaping.two_tables(topic)]
     if case.contender in FLOORS:
         only = ["--parse-only"] if case.contender == "parse" else []
         return [os.environ["FRAZIL_FLOOR_BIN"], *only, *source, "--warehouse", str(stage.warehouse)]
@@ -67,11 +73,13 @@ def frazil(stage: Stage, case: Case, workload: Workload, settings: Sequence[str]
         own += ["defaults.adopt=true", "maintenance.expire=true", "maintenance.orphans=true"]
     if case.contender in VARIANTS:
         own += [VARIANTS[case.contender]]
+    if case.contender == SHAPED:
+        own += shaping.FILTER_AND_MASK
     if not workload.compact:
         own += ["maintenance.compact=false"]
     if case.encoding == "schemaless":
         own += [f"defaults.column_types.{name}={kind}" for name, kind in COLUMN_TYPES.items()]
-    deletes = "position" if case.contender in (*PINNED, *VARIANTS, GROUPED, "baseline") else case.contender
+    deletes = case.contender if case.contender in FORMATS else "position"
     program = os.environ["FRAZIL_BASELINE_BIN"] if case.contender == "baseline" else binary()
     flags = ["--warehouse", str(stage.warehouse), "--deletes", deletes, *(f"--set={s}" for s in [*own, *settings])]
     return [*_pinning(case.contender), program, "run", *flags]

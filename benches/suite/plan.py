@@ -14,13 +14,15 @@ PINNED = {"one-core": 1, "two-cores": 2}
 VARIANTS = {"lean": "memory.limit=320MiB", "uncompacted": "maintenance.compact=false"}
 # Frazil with `position` deletes, which reads the transaction topic and commits whole transactions.
 GROUPED = "grouped"
+# Frazil with `position` deletes: with a filter and a mask, and with a second table on the topic.
+SHAPED, TWO_TABLES = "shaped", "two-tables"
 FLOORS = ("floor", "parse")
 # `baseline` is another build of Frazil, with `position` deletes.
-CONTENDERS = (*FORMATS, *PINNED, *VARIANTS, GROUPED, "baseline", *FLOORS, "duckdb", *PEERS)
+CONTENDERS = (*FORMATS, *PINNED, *VARIANTS, GROUPED, SHAPED, TWO_TABLES, "baseline", *FLOORS, "duckdb", *PEERS)
 BACKLOGS = ("snapshot", "uniform", "skewed")
 # By the changes in each transaction.
 TRANSACTIONS = {"short-transactions": 4, "long-transactions": 40}
-WORKLOADS = (*BACKLOGS, *TRANSACTIONS, "small", "large", "small-start", "large-start", "dump", "trickle")
+WORKLOADS = (*BACKLOGS, *TRANSACTIONS, "shaping", "small", "large", "small-start", "large-start", "dump", "trickle")
 START_EVENTS = 100
 
 # What the targets need, and a figure for each encoding.
@@ -33,6 +35,7 @@ DEFAULT = {
     ("uniform", "avro"): ("position", "floor"),
     ("skewed", "json"): ("position", "vector", "equality", "floor"),
     **{(name, encoding): ("position", GROUPED) for name in TRANSACTIONS for encoding in ("json", "avro")},
+    **{("shaping", encoding): ("position", SHAPED, TWO_TABLES) for encoding in ("json", "avro")},
     **{(name, "json"): ("position",) for name in ("small", "large", "small-start", "large-start")},
     ("dump", "schemaless"): ("position", *PINNED, "duckdb"),
     ("trickle", "avro"): ("position", "uncompacted"),
@@ -48,6 +51,8 @@ class Case:
     def possible(self) -> bool:
         if self.contender == GROUPED:
             return self.workload in TRANSACTIONS
+        if self.contender in (SHAPED, TWO_TABLES):
+            return self.workload == "shaping"
         if self.workload == "dump":
             return self.encoding != "avro" and self.contender not in (*FLOORS, *PEERS)
         if self.workload not in BACKLOGS:
@@ -77,7 +82,8 @@ def workload(name: str, events: int, rows: int) -> Workload:
             # One topic for both tables. Compaction would rewrite only the small one, and so flatter the large one.
             changes = Events(changes=START_EVENTS if name.endswith("start") else events, keys=tenth.rows, stride=10)
             return Workload(changes, tenth if name.startswith("small") else Base(rows), compact=False)
-        case "dump":
+        case "dump" | "shaping":
+            # No table at the start, since a new filter or mask stops a filled one.
             return Workload(Events(snapshot=events // 2, changes=events - events // 2, keys=events // 2, deletes=True))
     raise ValueError(f"no workload {name}")
 

@@ -105,15 +105,15 @@ class Stage:
         # Or the kernel would write the last run's files during the next.
         os.sync()
 
-    def location(self) -> str | None:
-        """The main table's metadata file, once it exists."""
+    def location(self, table: str = TABLE) -> str | None:
+        """A main table's metadata file, once it exists."""
         query = "SELECT metadata_location FROM iceberg_tables WHERE table_namespace = ? AND table_name = ?"
         database = self.warehouse / "catalog.db"
         if not database.exists():
             return None
         with contextlib.closing(sqlite3.connect(database, timeout=60)) as catalog:
             created = catalog.execute("SELECT 1 FROM sqlite_master WHERE name = 'iceberg_tables'").fetchall()
-            found = created and catalog.execute(query, [NAMESPACE, TABLE]).fetchall()
+            found = created and catalog.execute(query, [NAMESPACE, table]).fetchall()
         return found[0][0] if found else None
 
     def create_catalog(self) -> SqlCatalog:

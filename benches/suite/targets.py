@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from suite.plan import BACKLOGS, GROUPED, TRANSACTIONS, Case
+from suite.plan import BACKLOGS, GROUPED, SHAPED, TRANSACTIONS, TWO_TABLES, Case
 from suite.report import Report, Result
 
 Results = dict[Case, Result]
@@ -61,6 +61,8 @@ def outcomes(report: Report) -> list[Outcome]:
         outcome("The same for `lean`", memory("uniform", ("lean",)), 0.2),
         outcome("CPU against `equality`", against("equality", cpu), 1.15),
         outcome("CPU with whole transactions", against("position", cpu, tuple(TRANSACTIONS), (GROUPED,)), 1.15),
+        outcome("CPU with a filter and a mask", against("position", cpu, ("shaping",), (SHAPED,)), 1.2),
+        outcome("CPU with a second table on the topic", against("position", cpu, ("shaping",), (TWO_TABLES,)), 1.7),
         outcome("CPU on a table ten times the size, start aside", _growth(results), 1.5),
         outcome("CPU on a dump, against DuckDB", against("duckdb", cpu, ("dump",)), 1.5),
         outcome("Rate on two cores, against one", rate, 1.8, True),

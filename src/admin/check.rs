@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+
 use super::check_group::check_group;
 use super::finding::Findings;
 use super::sample::Sample;
@@ -11,12 +13,14 @@ use crate::catalog::{self, Access, Catalog};
 use crate::clock;
 use crate::config::{CatalogKind, Config, Mode, TableName};
 use crate::connect::try_takeover;
-use crate::coordinator::{Coordinator, exclusion, setup};
+use crate::coordinator::{Coordinator, exclusion, setup, shaping};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, route_topics};
 use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics, find_topics};
 use crate::storage::Store;
+use crate::stored_state::routes;
 use crate::table::state::State;
+use crate::transform::Shaper;
 
 enum Input {
     Kafka(Arc<Cluster>),
@@ -84,10 +88,14 @@ impl Checker {
         Some(tried.map(|text| ((), text)))
     }
 
-    async fn table(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Result<((), String)> {
-        let coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await?;
-        let (settings, from, mut batches) =
-            (coordinator.settings(), topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "), Vec::new());
+    /// For the table of routes, it also returns the tables that it lists or would list.
+    async fn table(&self, name: &TableName, topics: &BTreeSet<Arc<str>>) -> Result<(BTreeSet<TableName>, String)> {
+        let mut coordinator = Coordinator::inspect(&self.config, &self.catalog, name, topics).await?;
+        let (settings, from, mut batches) = (
+            &coordinator.settings().clone(),
+            topics.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", "),
+            Vec::new(),
+        );
         let mut seen = BTreeSet::new();
         let sample = Sample {
             sampler: self.input.sampler(),
@@ -98,18 +106,31 @@ impl Checker {
         for topic in topics {
             let mut decoder = sample.decode(&coordinator, topic, &self.topics[topic]).await?;
             if decoder.is_control() {
-                return Ok(((), format!("none; {from} is one of Debezium's own topics")));
+                return Ok((BTreeSet::new(), format!("none; {from} is one of Debezium's own topics")));
             }
             batches.extend(decoder.take()?.0);
             seen.extend(decoder.source_columns().iter().cloned());
         }
         if let Some(main) = coordinator.main() {
             exclusion::examine(main).await?.check(main)?;
+            shaping::check(main).await?;
         }
-        let storing = Storing { name, settings, batches: &batches, seen, checked: coordinator.checked_exclusions() };
+        let storing = Storing { name, settings, batches: &batches, seen, checked: coordinator.checked_names() };
         self.exclusions.check(&storing, &self.topics).await?;
+        let batches = coordinator.prepare_sample(batches)?;
+        if self.config.routes_table() == Some(name) {
+            Shaper::new(self.config.default_settings())?;
+            let found = batches.iter().flat_map(|batch| batch.arrays[0].as_string::<i32>()).flatten();
+            let mut names: BTreeSet<TableName> = found.filter_map(|name| TableName::parse(name).ok()).collect();
+            if let Some(main) = coordinator.main() {
+                names.extend(routes::read(main, topics).await?.into_keys());
+            }
+            let text =
+                format!("lists the tables that are made on demand from {from}, of which {} are known", names.len());
+            return Ok((names, text));
+        }
         let Some((profile, columns)) = coordinator.plan(&batches).await? else {
-            return Ok(((), format!("{from} has no rows yet; its first one makes the table")));
+            return Ok((BTreeSet::new(), format!("{from} has no rows yet; its first one makes the table")));
         };
         let verb = match (coordinator.main(), &coordinator.profile) {
             (None, _) => {
@@ -125,7 +146,10 @@ impl Checker {
             .filter(|_| profile.mode == Mode::Upsert)
             .map(|reason| format!(", since {reason}"))
             .unwrap_or_default();
-        Ok(((), format!("{verb}, from {from}; {}{reason}; columns {}", profile.describe(), columns.join(", "))))
+        Ok((
+            BTreeSet::new(),
+            format!("{verb}, from {from}; {}{reason}; columns {}", profile.describe(), columns.join(", ")),
+        ))
     }
 }
 
@@ -198,7 +222,10 @@ pub async fn run_checks(config: Arc<Config>, dump: Option<&Path>, mut findings: 
             let exclusions = ExclusionCheck::new(&config, input.sampler(), awaited, false)?;
             let checker = Checker { config, catalog, registry, input, topics, exclusions };
             for (name, topics) in &routes {
-                findings.tried(&format!("table {name}"), checker.table(name, topics).await)?;
+                let listed = findings.tried(&format!("table {name}"), checker.table(name, topics).await)?;
+                for name in listed.iter().flatten() {
+                    findings.tried(&format!("table {name}"), checker.table(name, topics).await)?;
+                }
                 if let Some(tried) = checker.takeover(name, topics).await {
                     findings.tried(&format!("takeover of {name}"), tried)?;
                 }

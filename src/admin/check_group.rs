@@ -21,7 +21,7 @@ pub async fn check_group(
     topics: &Topics,
     sample: &Sample<'_>,
 ) -> Result<((), String)> {
-    let routes = route_topics(config, topics.keys().filter(|topic| config.group_of_topic(topic) == Some(group)));
+    let routes = route_topics(config, topics.keys().filter(|topic| config.groups_of_topic(topic).contains(&group)));
     for (name, own) in &routes {
         // The table's own check reports why it does not load.
         let Ok(coordinator) = Coordinator::inspect(config, catalog, name, own).await else { continue };

@@ -7,6 +7,7 @@ use hashbrown::{HashMap, HashSet};
 
 use crate::change::{Column, Event, Key, Offsets, Op, Shard, conform, hash_keys, hash_rows, render};
 use crate::changelog;
+use crate::config::VALID_TO;
 use crate::error::{Result, excerpt};
 use crate::materialize::Identity;
 use crate::stored_state::positions;
@@ -126,16 +127,21 @@ impl Comparison<'_> {
         };
         let rows: u64 = self.main.live.files.values().map(|file| file.live_rows()).sum();
         let passes = rows / u64::from(self.shard.count) * BYTES_PER_KEY / memory_bytes as u64 + 1;
+        let has_versions = self.identity.is_key && self.main.table.settings().keeps_versions;
+        let ends = self.columns.iter().position(|column| has_versions && column.name == VALID_TO);
         let (mut wrong, mut count) = (BTreeMap::new(), 0);
         for pass in 0..passes {
             let mut tallies: HashMap<Key, Tally> = HashMap::new();
             let is_due = |key: Key| key.1 % passes == pass && self.shard.takes_key(key);
             let keys = |arrays: &[ArrayRef]| {
+                // Of a key's versions only the current one must be unique.
+                let is_past = |row: usize| ends.is_some_and(|at| arrays[at].is_valid(row));
                 self.identity
                     .hash_row(arrays)
                     .into_iter()
                     .zip(describe(arrays))
-                    .filter(|(key, _)| is_due(*key))
+                    .enumerate()
+                    .filter_map(|(row, own)| (is_due(own.0) && !is_past(row)).then_some(own))
                     .collect::<Vec<_>>()
             };
             if let Some(reference) = &self.reference {

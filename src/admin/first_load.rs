@@ -27,7 +27,7 @@ pub async fn create_if_missing(config: &Config, text: &str, dump: Option<&Path>)
     let view = source.view().borrow().clone();
     let Some(topics) = route_topics(&config, view.topics.keys()).remove(&name) else { return input.close().await };
     let mut coordinator = Coordinator::inspect(&config, &catalog, &name, &topics).await?;
-    coordinator.open(&*source, None).await?;
+    coordinator.open(&*source, None, None).await?;
     let skips_bad_records = config.dead_letters.is_some();
     let (sample, mut batches) =
         (Sample { sampler: source, registry: registry.as_ref(), skips_bad_records, is_from_end: false }, Vec::new());
@@ -35,6 +35,7 @@ pub async fn create_if_missing(config: &Config, text: &str, dump: Option<&Path>)
         let mut decoder = sample.decode(&coordinator, topic, &view.topics[topic]).await?;
         batches.extend(decoder.take()?.0);
     }
+    let batches = coordinator.prepare_sample(batches)?;
     coordinator.establish(&batches).await?;
     if coordinator.main().is_none() {
         return Err(Error::stop(format!(

@@ -1,20 +1,19 @@
-//! Removes the stored values of a table's excluded columns.
+//! Removes the stored values of a table's excluded columns, and the clear values of columns that are masked by now.
 
 use std::collections::BTreeSet;
 
-use super::publish::{follow, publish_as};
-use super::refold;
+use super::forget::{forget_copies, forget_unmasked, publish_again};
+use super::publish::follow;
 use super::target::find_table_to_rewrite;
 use crate::changelog;
-use crate::config::{Config, DeadLetterTarget, PublishFormat, TableName, nearest};
+use crate::config::{Config, TableName, nearest};
 use crate::coordinator::exclusion::{self, stored_in};
 use crate::coordinator::setup::check_key_is_stored;
 use crate::error::{Error, Result};
 use crate::maintain::{Work, purge};
 use crate::observe::TableStates;
-use crate::publish::LogPosition;
 use crate::table::Table;
-use crate::table::profile::Profile;
+use crate::table::profile::{self, Profile};
 
 async fn remove_values(
     config: &Config,
@@ -29,31 +28,17 @@ async fn remove_values(
         purge::forget_columns(&mut changelog, columns, &mut work).await?;
     }
     purge::drop_columns(main, columns).await?;
-    // A published version keeps its snapshot alive, whoever published it.
-    for format in PublishFormat::ALL.into_iter().rev() {
-        if LogPosition::read(main, format).await?.snapshot_id().is_some() {
-            publish_as(config, main, format).await?;
-        }
-    }
+    publish_again(config, main).await?;
     purge::forget_columns(main, columns, &mut work).await?;
-    if let DeadLetterTarget::Table(name) = &config.dead_letter_target
-        && let Some(mut dead_letters) =
-            Table::load(main.catalog(), name, &config.settings_of(name).for_internal_table()).await?
-    {
-        dead_letters.check_owner().await?;
-        purge::blank_dead_letters(&mut dead_letters, &profile.topics, &mut work)
-            .await
-            .map_err(|error| error.at(name))?;
-    }
-    refold::remove_abandoned(&config.state_dir);
-    // The index of a table without a key has hashes of whole rows.
-    let _ = std::fs::remove_dir_all(crate::materialize::index_directory(&config.state_dir, main.metadata().uuid()));
+    forget_copies(config, main, profile, &mut work).await?;
     Ok(work)
 }
 
 pub enum Purge {
     /// A dry run found these excluded columns in some snapshot.
     Planned { stored: Vec<String> },
+    /// The snapshots from before these columns were masked are gone, or in a dry run would go.
+    Unmasked { columns: Vec<String>, work: Option<Work> },
     /// No snapshot has these columns any more.
     Done { columns: Vec<String>, work: Work },
 }
@@ -62,6 +47,16 @@ pub async fn purge_table(config: &Config, name: &str, dry_run: bool) -> Result<(
     let (mut main, profile) = find_table_to_rewrite(config, name).await?;
     let name = main.name.clone();
     let columns: BTreeSet<String> = main.settings().exclude.names().map(String::from).collect();
+    let (in_table, mut work) = (|error: Error| error.at(format_args!("table {name}")), Work::default());
+    let masked = Vec::from_iter(main.settings().shaping.masks.keys().cloned());
+    if dry_run && main.property(profile::PURGE_DUE) == Some(true) {
+        return Ok((name, Purge::Unmasked { columns: masked, work: None }));
+    }
+    if forget_unmasked(config, &mut main, &profile, &mut work).await.map_err(in_table)? && columns.is_empty() {
+        TableStates::new(Some(&config.state_dir)).forget(&name);
+        follow(config, &mut main).await?;
+        return Ok((name, Purge::Unmasked { columns: masked, work: Some(work) }));
+    }
     if columns.is_empty() {
         return Err(Error::bad_setting(format!("table {name} excludes no column; set its `exclude`")));
     }
@@ -76,7 +71,6 @@ pub async fn purge_table(config: &Config, name: &str, dry_run: bool) -> Result<(
         let hint = near(unknown).map(|near| format!("; did you mean {near:?}?")).unwrap_or_default();
         return Err(Error::bad_setting(format!("`exclude` names {unknown:?}, which table {name} has never had{hint}")));
     }
-    let in_table = |error: Error| error.at(format_args!("table {name}"));
     check_key_is_stored(main.settings(), &profile.key).and(purge::check(&main, &columns)).map_err(in_table)?;
     if dry_run {
         return Ok((name, Purge::Planned { stored }));

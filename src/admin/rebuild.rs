@@ -3,23 +3,26 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use iceberg::spec::Schema;
 use tokio_util::sync::CancellationToken;
 
 use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
+use super::forget::{check_can_forget, forget_unmasked};
 use super::refold::Refold;
 use super::swap::{Swap, key_property, write_rows};
 use super::target::find_table_to_rewrite;
 use crate::change::{Cause, Offsets};
 use crate::config::{Config, Mode, Rules};
-use crate::coordinator::exclusion;
+use crate::coordinator::{exclusion, shaping};
 use crate::dead_letters::DeadLetters;
 use crate::error::{Error, Result};
+use crate::maintain::Work;
 use crate::observe::TableStates;
 use crate::source::{Input, View};
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
-use crate::table::{Table, Writer};
-use crate::{changelog, stored_state};
+use crate::table::{NewFile, Table, Writer};
+use crate::{changelog, stored_state, transform};
 
 pub struct RebuildRequest<'a> {
     pub table: &'a str,
@@ -43,19 +46,33 @@ pub struct Rebuilding {
     pub rules: Option<Rules>,
     /// What the table stores of its excluded columns from then on.
     exclusions: HashMap<String, String>,
+    /// The parts of its shaping that differ from those that its rows were made under.
+    pub outdated: Vec<String>,
+    /// The table's at the start. An erasure raises it.
+    generation: u32,
     dead_letters: Option<DeadLetters>,
 }
 
 impl Rebuilding {
     pub async fn open(config: &Config, name: &str) -> Result<Self> {
         let (mut main, profile) = find_table_to_rewrite(config, name).await?;
+        // Without a route in the settings, the stored one holds.
+        let routed =
+            config.settings_for(&main.name, &profile.topics.iter().map(|topic| topic.as_str().into()).collect())?;
+        if routed.shaping.route.is_some() {
+            main = main.with_settings(&routed)?;
+        }
         let exclusions = exclusion::examine(&main).await?;
         if let Err(error) = exclusions.check(&main) {
             return main.set_properties(exclusions.properties).await.and(Err(error));
         }
         let dead_letters = DeadLetters::new(config, main.catalog())?;
         let rules = profile::rules(main.metadata())?;
-        Ok(Self { main, profile, rules, exclusions: exclusions.properties, dead_letters })
+        let (outdated, generation) = (shaping::outdated_parts(&main).await?, main.generation());
+        if transform::has_new_mask(&outdated, &transform::record(main.settings())?) {
+            check_can_forget(&main).map_err(|error| error.at(format_args!("{} is unchanged", main.name)))?;
+        }
+        Ok(Self { main, profile, rules, exclusions: exclusions.properties, outdated, generation, dead_letters })
     }
 
     /// The copy follows the rules of the start. It could bring back a column that has been purged since.
@@ -67,7 +84,20 @@ impl Rebuilding {
                 self.main.name
             )));
         }
+        if self.main.generation() != self.generation {
+            return Err(Error::stop(format!(
+                "{} is unchanged: rows were erased meanwhile; run `frazil rebuild` again",
+                self.main.name
+            )));
+        }
         Ok(())
+    }
+
+    /// The copy's rows as files of the table. An erasure since the start keeps them from being committed.
+    pub async fn write_rows(&mut self, config: &Config, copy: &Table) -> Result<(Vec<NewFile>, Option<Schema>)> {
+        let reshaped = transform::changed_columns(&self.outdated);
+        let (files, schema) = write_rows(&mut self.main, copy, &reshaped, config.memory_limit / 16).await?;
+        Ok((files.into_iter().map(|new| NewFile { generation: self.generation, ..new }).collect(), schema))
     }
 
     /// Folds the topics into a new copy of the table, and judges whether that has all of its rows.
@@ -80,7 +110,8 @@ impl Rebuilding {
         request: &RebuildRequest<'_>,
     ) -> Result<Refolded> {
         let (main, profile) = (&self.main, &self.profile);
-        let mut copy = refold.create(main, profile, &State::default()).await?;
+        let mut copy =
+            refold.create(main, profile, &State::default(), &transform::changed_columns(&self.outdated)).await?;
         let may_be_compacted = input.may_be_compacted().await?;
         // All shards meet the same bad records.
         let is_first = copy.settings().shard.as_ref().is_none_or(|own| own.shard.is_first());
@@ -100,7 +131,7 @@ impl Rebuilding {
             may_be_compacted: may_be_compacted && main.head().is_some(),
             lacks_values: copy.state()?.losses.contains_key(&Cause::UnavailableValue),
         };
-        let keeps_history = profile.mode == Mode::Append || main.settings().soft_deletes;
+        let keeps_history = profile.mode == Mode::Append || profile.keeps_versions || main.settings().soft_deletes;
         if let Some(loss) = held.loss(keeps_history).filter(|_| !request.accept_loss) {
             return Ok(Refolded::Refused(Error::stop(format!("{} is unchanged: {loss}", main.name))));
         }
@@ -138,6 +169,10 @@ impl Rebuilding {
             return Err(error);
         }
         let mut main = self.main;
+        swap.state.shaping = transform::record(main.settings())?;
+        if transform::has_new_mask(&self.outdated, &swap.state.shaping) {
+            swap.properties.insert(profile::PURGE_DUE.into(), "true".into());
+        }
         main.set_properties(self.exclusions).await?;
         main.refresh().await?;
         main.commit(&mut swap).await?;
@@ -145,6 +180,7 @@ impl Rebuilding {
             let loaded = changelog::load(&main).await?;
             changelog::open(&mut main, loaded).await?;
         }
+        forget_unmasked(config, &mut main, &self.profile, &mut Work::default()).await?;
         TableStates::new(Some(&config.state_dir)).forget(&main.name);
         Ok((main, swap.files.iter().map(|new| new.file.record_count()).sum()))
     }
@@ -153,15 +189,17 @@ impl Rebuilding {
 /// Returns the table, and how many rows it has now.
 pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Result<(Table, u64)> {
     let mut own = Rebuilding::open(config, request.table).await?;
-    let refold = Refold::new(config, &own.main, &own.profile)?;
+    let refold = Refold::new(config, &own.main, &own.profile).await?;
     let (input, view) = refold.open_source(request.dump).await?;
     let copy = match own.fold(&refold, input, &view, None, request).await? {
         Refolded::Accepted(copy) => copy,
         Refolded::Refused(refusal) => return Err(refusal),
     };
     own.check_rules().await?;
+    let (files, schema) = own.write_rows(config, &copy).await?;
     let swap = Swap {
-        files: write_rows(&mut own.main, &copy, config.memory_limit / 16).await?,
+        files,
+        schema,
         state: Rebuilding::state_of(&copy, &view).await?,
         written_with: vec![own.main.schema().clone()],
         properties: HashMap::from_iter(key_property(&copy).map(|key| (profile::KEY.to_owned(), key.clone()))),

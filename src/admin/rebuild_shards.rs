@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::first_load::create_if_missing;
 use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
 use super::refold::{Refold, check_can_split, row_shard};
-use super::swap::{Swap, epoch_of, key_property, write_rows};
+use super::swap::{Swap, epoch_of, key_property};
 use super::verify::missing_files;
 use crate::change::schema::columns_of;
 use crate::change::time::format_millis;
@@ -97,8 +97,14 @@ pub async fn rebuild_shard(
     let mut own = Rebuilding::open(config, request.table).await?;
     // A shard that cannot run must not store a plan.
     check_can_split(shard, &own.main, &own.profile)?;
+    if let Some(part) = own.outdated.first() {
+        return Err(Error::bad_setting(format!(
+            "table {} has another `{part}` now; run the command without --shard",
+            own.main.name
+        )));
+    }
     let rules = own.rules.clone();
-    let mut refold = Refold::new(config, &own.main, &own.profile)?;
+    let mut refold = Refold::new(config, &own.main, &own.profile).await?;
     let (mut input, mut view) = refold.open_source(request.dump).await?;
     let (plan, stored) = agree_on_plan(&own, &view, shard.count).await?;
     if stored.parts.contains_key(&shard.index) {
@@ -137,7 +143,7 @@ pub async fn rebuild_shard(
         return Err(Error::stop("the shard has not reached the cut of the others"));
     }
     still_planned(&mut own.main, &plan, rules.as_ref()).await?;
-    let files = write_rows(&mut own.main, &copy, config.memory_limit / 16).await?;
+    let (files, _) = own.write_rows(config, &copy).await?;
     let (rows, schema_id) = (files.iter().map(|new| new.file.record_count()).sum(), own.main.schema().schema_id());
     let paths: Vec<String> = files.iter().map(|new| new.file.file_path().to_owned()).collect();
     let files = FileList::write(&own.main, files).await?;
@@ -196,6 +202,12 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)>
             missing.len()
         )));
     }
+    if !own.outdated.is_empty() || stored.parts.values().any(|part| part.files.is_outdated(main)) {
+        stored.replace(None).await?;
+        return Err(refusal(
+            "rows were erased or `masking.secret` has changed since its shards ran; run them all again".into(),
+        ));
+    }
     let (mut files, mut written_with) = (Vec::new(), Vec::new());
     for part in stored.parts.values() {
         files.extend(part.files.read(main).await?);
@@ -210,8 +222,9 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)>
         State { topic_ids: plan.topic_ids, ..merged(stored.parts.values().map(|own| own.state.clone()), &plan.cut) };
     // A running sink may change the key before the commit, which must then restore the one that the shards folded by.
     let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
-    let rebuilt =
-        own.commit(config, Swap { files, state, written_with, properties, planned_in: Some(plan.epoch) }).await?;
+    let rebuilt = own
+        .commit(config, Swap { files, state, written_with, schema: None, properties, planned_in: Some(plan.epoch) })
+        .await?;
     // The table's new epoch has ended the plan already, and what is left of it is orphans.
     let manifests = stored.parts.values().flat_map(|part| part.files.paths()).collect();
     if stored.replace(None).await.is_ok() {

@@ -1,5 +1,6 @@
 //! A private copy of a table on local disk, folded again from its topics or changelog, for `verify` and `rebuild`.
 
+use std::collections::BTreeSet;
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use crate::catalog::{self, Access};
-use crate::change::{Column, Offsets, RowShard, Shard};
+use crate::change::{Column, ColumnType, Offsets, RowShard, Shard};
 use crate::config::{Config, DeleteFormat, Mode, TableName, TableSettings, nearest};
 use crate::coordinator::setup::new_table;
 use crate::dead_letters::DeadLetters;
@@ -18,6 +19,7 @@ use crate::materialize::{Identity, IndexBudget, Materializer, identity};
 use crate::observe::TableStates;
 use crate::pipeline::Pipeline;
 use crate::source::{Input, View};
+use crate::stored_state;
 use crate::table::Table;
 use crate::table::evolve::without_ids;
 use crate::table::profile::{self, Profile};
@@ -54,6 +56,9 @@ pub fn check_can_split(shard: Shard, main: &Table, profile: &Profile) -> Result<
             main.name
         )));
     }
+    if profile.keeps_versions {
+        return Err(Error::bad_setting(format!("table {} keeps versions; run the command without --shard", main.name)));
+    }
     if profile.renamed_key(main.settings()) != profile.key {
         return Err(Error::bad_setting(format!(
             "table {} has yet to rename its key; run the sink on it once",
@@ -74,7 +79,7 @@ pub fn row_shard(shard: Shard, columns: &[Column], main: &Table, profile: &Profi
 }
 
 impl Refold {
-    pub fn new(config: &Config, main: &Table, profile: &Profile) -> Result<Self> {
+    pub async fn new(config: &Config, main: &Table, profile: &Profile) -> Result<Self> {
         remove_abandoned(&config.state_dir);
         let make = || {
             crate::state_dir::create(&config.state_dir)?;
@@ -88,7 +93,11 @@ impl Refold {
             Error::bad_setting(format!("cannot use the state directory {}: {error}", config.state_dir.display()))
         })?;
         let topics = profile.topics.iter().cloned().collect();
-        let config = Arc::new(config.for_refold(&main.name, main.settings(), topics, directory.path()));
+        let settings = TableSettings {
+            erased: Arc::new(stored_state::erased::load(main).await?),
+            ..TableSettings::clone(main.settings())
+        };
+        let config = Arc::new(config.for_refold(&main.name, &settings, topics, directory.path()));
         Ok(Self { config, _directory: directory, _lock: lock })
     }
 
@@ -98,10 +107,21 @@ impl Refold {
         Arc::make_mut(&mut self.config).tables.insert(table.clone(), Arc::new(settings));
     }
 
-    /// An empty table with the columns and key of `main`, which begins at `origin`.
-    pub async fn create(&self, main: &Table, profile: &Profile, origin: &State) -> Result<Table> {
+    /// An empty table with the columns and key of `main`, which begins at `origin`. The columns in `untyped` take
+    /// their types from its records.
+    pub async fn create(
+        &self,
+        main: &Table,
+        profile: &Profile,
+        origin: &State,
+        untyped: &BTreeSet<String>,
+    ) -> Result<Table> {
+        let column = |own: &Column| match untyped.contains(&own.name) {
+            true => Column::inferred(&own.name, ColumnType::Unknown),
+            false => without_ids(own),
+        };
         let (settings, columns) =
-            (self.config.settings_of(&main.name), main.columns()?.iter().map(without_ids).collect::<Vec<_>>());
+            (self.config.settings_of(&main.name), main.columns()?.iter().map(column).collect::<Vec<_>>());
         let mut table =
             new_table(&settings, &Profile { deletes: DeleteFormat::Vector, ..profile.clone() }, &columns, origin)?;
         // A name that `defaults` excludes may be a column of other topics, which are not read here. So it is checked
@@ -109,6 +129,9 @@ impl Refold {
         let looks_misspelt = |name: &str| nearest(name, columns.iter().map(|column| column.name.as_str())).is_some();
         let mut checked = profile::checked_exclusions(main.metadata());
         checked.extend(settings.exclude.of_defaults.iter().filter(|name| !looks_misspelt(name)).cloned());
+        let mut found = profile::names_in(main.metadata(), profile::FOUND);
+        found.extend(settings.exclude.masks_of_defaults.iter().filter(|name| !looks_misspelt(name)).cloned());
+        table.properties.insert(profile::FOUND.into(), serde_json::to_string(&found)?);
         table.properties.insert(profile::EXCLUDED.into(), serde_json::to_string(&checked)?);
         table
             .properties

@@ -1,8 +1,9 @@
 //! Decodes a topic's first records, which show its table's columns and key.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::change::TopicPartition;
+use crate::change::{Offset, TopicPartition};
 use crate::coordinator::Coordinator;
 use crate::decode::{Decoder, Fault};
 use crate::error::{Error, Result};
@@ -26,12 +27,22 @@ impl Sample<'_> {
             return Ok(decoder);
         };
         let at = TopicPartition { topic: name.clone(), partition };
+        self.decode_partition(&mut decoder, &at, held).await.map(|()| decoder)
+    }
+
+    pub async fn decode_partition(
+        &self,
+        decoder: &mut Decoder,
+        at: &TopicPartition,
+        held: &Range<Offset>,
+    ) -> Result<()> {
         let from = if self.is_from_end { held.start.max(held.end - SAMPLE_RECORDS as i64) } else { held.start };
-        for record in self.sampler.sample(&at, from, SAMPLE_RECORDS).await?.iter() {
-            while let Err(fault) = decoder.decode(&at, &record) {
+        for record in self.sampler.sample(at, from, SAMPLE_RECORDS).await?.iter() {
+            while let Err(fault) = decoder.decode(at, &record) {
                 let cause = match (fault, self.registry) {
                     (Fault::NeedsSchema(request), Some(registry)) => {
-                        decoder.learn(request, registry.fetch(request, name).await?.as_ref().map_err(String::as_str));
+                        decoder
+                            .learn(request, registry.fetch(request, &at.topic).await?.as_ref().map_err(String::as_str));
                         continue;
                     }
                     (Fault::Refused(cause) | Fault::Undecided(cause), _) => cause,
@@ -45,6 +56,6 @@ impl Sample<'_> {
                 return Err(Error::stop(format!("{at} offset {}: {cause}", record.offset)));
             }
         }
-        Ok(decoder)
+        Ok(())
     }
 }

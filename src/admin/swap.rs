@@ -1,13 +1,16 @@
 //! Writes a refolded copy's rows as files of the main table, and swaps such files in with one commit.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use iceberg::spec::SchemaRef;
+use iceberg::spec::{Schema, SchemaRef};
 
-use crate::change::conform;
+use crate::change::schema::columns_of;
+use crate::change::{ColumnType, conform};
 use crate::error::{Error, Result};
-use crate::table::evolve::Evolution;
+use crate::table::evolve::{Evolution, without_ids};
+use crate::table::profile::Profile;
 use crate::table::state::State;
 use crate::table::{AlterAttempts, Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, profile, rewrite};
 use crate::{changelog, stored_state};
@@ -25,8 +28,8 @@ pub fn epoch_of(table: &Table) -> u32 {
     table.state().map_or(0, |state| state.epoch)
 }
 
-/// Gives `main` the columns that the copy has gained.
-async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
+/// Gives `main` the columns that the copy has gained. Those in `reshaped` keep their types.
+async fn widen(main: &mut Table, copy: &Table, reshaped: &BTreeSet<String>) -> Result<()> {
     let mut attempts = AlterAttempts::default();
     loop {
         let (settings, mut key) = (main.settings().clone(), profile::identifier_names(main.metadata()));
@@ -35,6 +38,7 @@ async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
         // A purge may have dropped a column since the copy was made.
         let mut columns = copy.columns()?;
         columns.retain(|own| !settings.exclude.contains(&own.name) || main.schema().field_by_name(&own.name).is_some());
+        columns.retain(|own| !reshaped.contains(&own.name));
         evolution.widen_for(&columns, &attempts.inexact)?;
         let altered = main.alter(&evolution, &settings, &|name| !key.iter().any(|own| own == name)).await?;
         if attempts.conclude(altered, main).await? {
@@ -43,11 +47,39 @@ async fn widen(main: &mut Table, copy: &Table) -> Result<()> {
     }
 }
 
-/// The files have the schema that `main` has afterwards.
-pub async fn write_rows(main: &mut Table, copy: &Table, run_bytes: usize) -> Result<Vec<NewFile>> {
-    widen(main, copy).await?;
-    let (columns, own) = (copy.columns()?, main.columns()?);
-    let (mut writer, mut run) = (TableWriter::new(main, main.schema().clone(), false)?, Vec::new());
+/// The schema of `main` in which the columns whose mask or expression has changed are as the copy has them.
+fn reshaped_schema(main: &Table, copy: &Table, reshaped: &BTreeSet<String>) -> Result<Schema> {
+    let (settings, mut columns) = (main.settings(), main.columns()?);
+    let was_computed =
+        |name: &str| main.state().is_ok_and(|state| state.shaping.contains_key(&format!("compute.{name}")));
+    for new in copy.columns()?.iter().filter(|column| reshaped.contains(&column.name)) {
+        let is_gone = new.kind == ColumnType::Unknown
+            && was_computed(&new.name)
+            && !settings.shaping.computed.contains_key(&new.name);
+        match columns.iter().position(|own| own.name == new.name) {
+            Some(at) if is_gone => _ = columns.remove(at),
+            Some(at) if columns[at].kind != new.kind => columns[at] = without_ids(new),
+            Some(at) => columns[at].type_source = new.type_source,
+            None => columns.push(without_ids(new)),
+        }
+    }
+    let key = Profile::of(main.metadata())?.map(|profile| profile.key).unwrap_or_default();
+    let is_nullable = |name: &str| reshaped.contains(name) && !key.iter().any(|own| own == name);
+    main.schema_for(&Evolution { columns, ..Evolution::default() }, settings, &is_nullable)
+}
+
+/// The files have the schema that `main` has afterwards, or else the one that is returned, to be committed with them.
+pub async fn write_rows(
+    main: &mut Table,
+    copy: &Table,
+    reshaped: &BTreeSet<String>,
+    run_bytes: usize,
+) -> Result<(Vec<NewFile>, Option<Schema>)> {
+    widen(main, copy, reshaped).await?;
+    let new_schema = (!reshaped.is_empty()).then(|| reshaped_schema(main, copy, reshaped)).transpose()?;
+    let schema = new_schema.clone().map_or_else(|| main.schema().clone(), Arc::new);
+    let (columns, own) = (copy.columns()?, columns_of(&schema)?);
+    let (mut writer, mut run) = (TableWriter::new(main, schema, false)?, Vec::new());
     for file in LiveRows::load(copy, &copy.contents().await?).await?.files.values() {
         let mut reader = file.open(copy, &columns).await?;
         while let Some(arrays) = reader.next().await? {
@@ -60,7 +92,7 @@ pub async fn write_rows(main: &mut Table, copy: &Table, run_bytes: usize) -> Res
     if !run.is_empty() {
         writer.write(&rewrite::join(&run)?, &[]).await?;
     }
-    writer.into_files().await
+    Ok((writer.into_files().await?, new_schema))
 }
 
 /// Replaces all of a table's files, whatever it has by then.
@@ -68,6 +100,8 @@ pub struct Swap {
     pub files: Vec<NewFile>,
     pub state: State,
     pub written_with: Vec<SchemaRef>,
+    /// One that takes effect with the files. It was made from the first of `written_with`.
+    pub schema: Option<Schema>,
     pub properties: HashMap<String, String>,
     /// For files that shards wrote: the epoch of their plan. Another process may commit them too, and only one must.
     pub planned_in: Option<u32>,
@@ -76,7 +110,8 @@ pub struct Swap {
 #[async_trait]
 impl Writer for Swap {
     async fn stage(&mut self, main: &Table) -> Result<Option<Change>> {
-        if !self.written_with.iter().all(|schema| main.has_fields_of(schema)) {
+        let has_moved_on = self.schema.is_some() && self.written_with[0].schema_id() != main.schema().schema_id();
+        if has_moved_on || !self.written_with.iter().all(|schema| main.has_fields_of(schema)) {
             return Err(columns_changed());
         }
         if self.planned_in.is_some_and(|epoch| epoch != epoch_of(main)) {
@@ -87,8 +122,15 @@ impl Writer for Swap {
         let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
         let removed = main.contents().await?.files().cloned().collect();
         Ok(Some(
-            Edit { added: self.files.clone(), removed, state, properties: self.properties.clone(), ..Edit::default() }
-                .into(),
+            Edit {
+                added: self.files.clone(),
+                removed,
+                state,
+                schema: self.schema.clone(),
+                properties: self.properties.clone(),
+                ..Edit::default()
+            }
+            .into(),
         ))
     }
 

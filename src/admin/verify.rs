@@ -1,6 +1,6 @@
 //! Checks a table's files, offsets, keys and rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt};
@@ -102,8 +102,8 @@ struct Verifier<'a> {
 }
 
 impl Verifier<'_> {
-    fn refold(&self) -> Result<Refold> {
-        let mut refold = Refold::new(self.config, self.main, self.profile)?;
+    async fn refold(&self) -> Result<Refold> {
+        let mut refold = Refold::new(self.config, self.main, self.profile).await?;
         refold.keep_to(&self.main.name, self.shard.clone());
         Ok(refold)
     }
@@ -127,6 +127,13 @@ impl Verifier<'_> {
     /// `fold` is the table folded again, the changelog of that fold, and whether it had the whole history.
     async fn compare(&mut self, claim: &str, fold: Option<(&Table, Option<&Table>, bool)>) -> Result<()> {
         let (settings, columns, cut) = (self.main.settings(), self.main.columns()?, self.main.state()?.offsets);
+        if self.profile.keeps_versions && fold.is_some_and(|(.., is_complete)| !is_complete) {
+            return self.findings.claim(
+                "its versions are not compared with changes that lack the start of their history",
+                &[],
+                0,
+            );
+        }
         let reference = match fold {
             Some((table, log, is_complete)) => Some(Reference {
                 rows: Side::of(table).await?,
@@ -138,7 +145,11 @@ impl Verifier<'_> {
             }),
             None => None,
         };
-        let identity = identity(&columns, &self.profile.key, settings);
+        let identity = match (self.profile.keeps_versions, &reference) {
+            // Versions of one key can end in the same millisecond, so whole rows are compared.
+            (true, Some(_)) => identity(&columns, &[], settings),
+            _ => identity(&columns, &self.profile.key, settings),
+        };
         let shard = self.shard.as_ref().map_or(Shard::WHOLE, |own| own.shard);
         let comparison =
             Comparison { main: Side::of(self.main).await?, reference, columns: &columns, identity: &identity, shard };
@@ -149,12 +160,13 @@ impl Verifier<'_> {
 
     async fn against_changelog(&mut self, log: &Table) -> Result<()> {
         let (range, cut) = (log.state()?, self.main.state()?.offsets);
-        let refold = self.refold()?;
+        let refold = self.refold().await?;
         let copy = refold
             .create(
                 self.main,
                 self.profile,
                 &State { offsets: range.start.clone(), epoch: range.epoch, ..State::default() },
+                &BTreeSet::new(),
             )
             .await?;
         let copy = refold.fold_changelog(copy, self.main.clone(), log.clone(), cut).await?;
@@ -168,7 +180,7 @@ impl Verifier<'_> {
     }
 
     async fn against_source(&mut self, dump: Option<&Path>, shutdown: &CancellationToken) -> Result<()> {
-        let (refold, state) = (self.refold()?, self.main.state()?);
+        let (refold, state) = (self.refold().await?, self.main.state()?);
         let (input, view) = refold.open_source(dump).await?;
         let (starts, ends) = (view.all_starts(), view.all_ends());
         let is_recreated = view.topics.iter().any(|(name, topic)| {
@@ -189,7 +201,7 @@ impl Verifier<'_> {
         let is_complete =
             self.main.property(profile::CREATED) == Some(true) && state.epoch == 0 && origin.offsets.covers(&starts);
         origin.offsets.raise_to(&starts);
-        let mut copy = refold.create(self.main, self.profile, &origin).await?;
+        let mut copy = refold.create(self.main, self.profile, &origin, &BTreeSet::new()).await?;
         refold.fold_source(&mut copy, input, Some(state.offsets), None, shutdown).await?;
         let claim = if is_complete {
             "the table agrees with its topic"

@@ -166,7 +166,7 @@ fn is_plain_widening(from: &DataType, to: &DataType) -> bool {
     }
 }
 
-fn kind_of(arrow: &DataType) -> Option<ColumnType> {
+pub fn kind_of(arrow: &DataType) -> Option<ColumnType> {
     Some(match arrow {
         DataType::Boolean => ColumnType::Boolean,
         DataType::Float32 => ColumnType::Float,

@@ -162,7 +162,8 @@ pub enum Flag {
     FirstTransaction = 1,
     /// The insert of a key change, which has the header `__debezium.oldkey`.
     KeyChange = 2,
-    /// The table's `key` is not the source's, and the event lacks its old value.
+    /// The table's `key` is not the source's, and the event lacks its old value. In append mode: a delete lacks the
+    /// old values that the table's filter needs.
     NoOldKey = 4,
     /// `source.snapshot` marks it as a full snapshot's row. Older connectors send those as inserts.
     InSnapshot = 8,
@@ -170,6 +171,11 @@ pub enum Flag {
     NoDocument = 16,
     /// The last row of all the tables that a snapshot reads.
     LastOfAllTables = 32,
+    /// Its row is not the table's, and its values are gone, but for the key. It stays an event, since it still counts
+    /// in its transaction and its snapshot, and in telling replays.
+    LeftOut = 64,
+    /// Its row was erased. With `LeftOut` its key is gone too; without, it is a delete that need not find its row.
+    Erased = 128,
 }
 
 /// Debezium's `source.snapshot`, where it says more than the event's operation does.
@@ -248,6 +254,16 @@ impl Event {
 
     pub fn has(&self, flag: Flag) -> bool {
         self.flags & flag as u8 != 0
+    }
+
+    /// Whether the table has its row afterwards.
+    pub fn leaves_row(&self) -> bool {
+        self.op.writes_row() && !self.has(Flag::LeftOut)
+    }
+
+    /// Whether nothing is left of it to apply.
+    pub fn is_erased(&self) -> bool {
+        self.has(Flag::Erased) && self.has(Flag::LeftOut)
     }
 
     /// Whether it is a row of a snapshot that is not incremental.

@@ -6,6 +6,7 @@
 mod cast;
 mod cause;
 mod defaults;
+mod erased;
 mod event;
 mod key;
 mod kind;
@@ -22,11 +23,12 @@ mod source_schema;
 pub mod time;
 mod transaction;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, BooleanArray};
 
-pub use self::cast::{absent, cast, cast_to_column, conform, repeat};
+pub use self::cast::{absent, cast, cast_to_column, conform, kind_of, repeat};
 pub use self::cause::Cause;
 pub use self::defaults::value_of;
+pub use self::erased::{Cutoff, ErasedKeys, KeyColumns};
 pub use self::event::{Event, Flag, Op, Position, SnapshotMark, SourceOrder};
 pub use self::key::{Key, hash_keys, hash_rows};
 pub use self::kind::{Column, ColumnType, FIELD_ID, TypeSource};
@@ -80,6 +82,27 @@ impl ChangeBatch {
     pub fn memory_size(&self) -> usize {
         self.arrays.iter().map(|array| array.get_buffer_memory_size()).sum::<usize>()
             + size_of_val(self.events.as_slice())
+    }
+
+    pub fn place_of(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|own| own.name == column)
+    }
+
+    /// Takes the events from `first` on out, with their rows.
+    pub fn split_off(&mut self, first: usize) -> Self {
+        let arrays = self.arrays.iter().map(|array| array.slice(first, array.len() - first)).collect();
+        self.arrays = self.arrays.iter().map(|array| array.slice(0, first)).collect();
+        Self { arrays, events: self.events.split_off(first), ..self.emptied() }
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&Event) -> bool) -> Result<()> {
+        let kept = BooleanArray::from(self.events.iter().map(&is_kept).collect::<Vec<_>>());
+        if kept.false_count() > 0 {
+            self.arrays =
+                self.arrays.iter().map(|array| arrow::compute::filter(array, &kept)).collect::<Result<_, _>>()?;
+            self.events.retain(is_kept);
+        }
+        Ok(())
     }
 
     /// The same columns, key and record format, with no rows.

@@ -17,7 +17,7 @@ mod window;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, TimestampMicrosecondArray};
-use iceberg::spec::{FormatVersion, UnboundPartitionSpec};
+use iceberg::spec::{FormatVersion, Schema, UnboundPartitionSpec};
 
 pub use self::file_cache::{CacheBudget, CachedFile, FileCache};
 pub use self::reader::{Batch, FilePlace, Reader, unordered_count};
@@ -25,13 +25,13 @@ pub use self::window::{Place, Projection, Window};
 use crate::catalog::NewTable;
 use crate::change::schema::SchemaBuilder;
 use crate::change::{ChangeBatch, Column, ColumnType, Event};
-use crate::clock;
 use crate::config::{INTERNAL_NAMESPACE, TableName, portable};
 use crate::error::Result;
 use crate::retry::Retries;
 use crate::table::evolve::without_ids;
 use crate::table::state::State;
 use crate::table::{Edit, Entry, Table, profile};
+use crate::{clock, transform};
 
 /// The name of a table that Frazil keeps for `main`. It has part of that table's UUID, so that one which is dropped and
 /// made again gets new ones.
@@ -62,6 +62,7 @@ fn starting_at(main: &State) -> State {
         topic_ids: main.topic_ids.clone(),
         epoch: main.epoch,
         trimmed_ms: main.latest_ms,
+        shaping: main.shaping.clone(),
         ..State::default()
     }
 }
@@ -98,6 +99,7 @@ pub async fn open(main: &mut Table, loaded: Option<Table>) -> Result<Table> {
         let edit = Edit {
             removed: changelog.contents().await?.files().cloned().collect(),
             state: starting_at(&seen),
+            schema: without_reshaped_columns(&changelog, &seen, main)?,
             ..Edit::default()
         };
         if changelog.commit_on_head(edit).await?.is_none() {
@@ -106,12 +108,24 @@ pub async fn open(main: &mut Table, loaded: Option<Table>) -> Result<Table> {
     }
 }
 
+/// A column whose mask or expression has changed may have another type from now on, or be gone.
+fn without_reshaped_columns(changelog: &Table, state: &State, main: &Table) -> Result<Option<Schema>> {
+    let stored = changelog.state().map(|own| own.shaping).unwrap_or_default();
+    let changed =
+        transform::changed_columns(&transform::changed_parts(&stored, &state.shaping, &main.settings().renamed));
+    let mut columns = changelog.columns()?;
+    columns.retain(|column| rows::source_name(&column.name).is_none_or(|name| !changed.contains(name)));
+    let builder = SchemaBuilder::new(Some(changelog.schema()), changelog.metadata().last_column_id());
+    (!changed.is_empty()).then(|| builder.build(&columns, &[], &[])).transpose()
+}
+
 async fn create(main: &Table) -> Result<Table> {
     // Events fill `_source_table`. If the source has its own, that comes with its next event.
     let row = main
         .columns()?
         .into_iter()
         .filter(|column| column.name != crate::config::SOURCE_TABLE_COLUMN)
+        .filter(|column| !main.settings().keeps_versions || !crate::config::VERSION_COLUMNS.contains(&&*column.name))
         .map(|column| Column { name: rows::stored_name(&column.name), ..without_ids(&column) });
     let schema = SchemaBuilder::new(None, 0).build(&own_columns().chain(row).collect::<Vec<_>>(), &[], &[])?;
     let mut properties = profile::defaults();

@@ -22,6 +22,8 @@ const ESCAPE: &str = "_frazil_row";
 pub const SOURCE_TS: &str = "_frazil_source_ts";
 pub const TIMESTAMP: &str = "_frazil_timestamp";
 pub const STORED_AT: &str = "_frazil_stored_at";
+pub const FLAGS: &str = "_frazil_flags";
+pub const UNAVAILABLE: &str = "_frazil_unavailable";
 pub const OFFSET: &str = "_frazil_offset";
 
 const METADATA_COLUMNS: [(MetadataColumn, &str); 6] = [
@@ -81,11 +83,11 @@ pub fn event_columns() -> Vec<Column> {
         ("_frazil_position", ColumnType::Binary),
         ("_frazil_snapshot", ColumnType::String),
         ("_frazil_run", ColumnType::Long),
-        ("_frazil_unavailable", ColumnType::String),
+        (UNAVAILABLE, ColumnType::String),
         ("_frazil_source", ColumnType::String),
         ("_frazil_schema", ColumnType::Long),
         ("_frazil_log", ColumnType::Long),
-        ("_frazil_flags", ColumnType::Int),
+        (FLAGS, ColumnType::Int),
     ];
     METADATA_COLUMNS
         .into_iter()

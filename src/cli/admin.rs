@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::output::print;
-use crate::admin::{self, Finding, Findings, Maintained, Purge, RebuildRequest};
+use crate::admin::{self, Erasure, Finding, Findings, Maintained, Purge, RebuildRequest};
 use crate::change::Shard;
 use crate::config::{Config, PublishFormat, Resnapshot};
 use crate::error::Result;
@@ -108,6 +108,12 @@ pub async fn purge(config: &Config, name: &str, dry_run: bool) -> Result<()> {
         Purge::Planned { stored } => {
             format!("would drop {stored:?}, expire every older snapshot, and blank its dead letters")
         }
+        Purge::Unmasked { columns, work: None } => {
+            format!("would expire the snapshots from before {columns:?} were masked")
+        }
+        Purge::Unmasked { columns, work: Some(work) } => {
+            format!("no snapshot shows {columns:?} unmasked; {}", describe(work, false))
+        }
         Purge::Done { columns, work } => format!("no snapshot has {columns:?}; {}", describe(work, false)),
     };
     print(safe_line(&format!("{name}: {summary}")))?;
@@ -117,6 +123,52 @@ pub async fn purge(config: &Config, name: &str, dry_run: bool) -> Result<()> {
     print(
         "Out of reach: Kafka's topics, a bucket's older versions, and files that were imported from another location.",
     )
+}
+
+pub async fn erase(config: &Config, name: &str, filter: &str, dry_run: bool) -> Result<()> {
+    let (name, done) = admin::erase_rows(config, name, filter, dry_run).await?;
+    let Erasure { keys, rows, files, events, spared, .. } = done;
+    let verb =
+        |past: &'static str, present: &'static str| if dry_run { format!("would {present}") } else { past.to_owned() };
+    let mut lines = vec![format!(
+        "{name}: {} {rows} rows, and what {files} files and {events} changelog events had of their {keys} keys",
+        verb("erased", "erase")
+    )];
+    match (done.keeps_history, dry_run) {
+        (true, _) => lines.push("No snapshot has the rows, so the table keeps its history.".into()),
+        (false, true) => {
+            lines.push("It would expire all older snapshots, with their Delta Lake and Hudi versions.".into())
+        }
+        (false, false) => {}
+    }
+    lines.extend((!dry_run).then(|| format!("Clean-up: {}.", describe(&done.work, false))));
+    lines.extend(
+        (!done.tags.is_empty()).then(|| format!("It {} the tags {}.", verb("removed", "remove"), done.tags.join(", "))),
+    );
+    lines.push(format!(
+        "It {} its topics' records in the dead letters' table, and {} its key index.",
+        verb("blanked", "blank"),
+        verb("deleted", "delete")
+    ));
+    if spared > 0 {
+        lines.push(format!("{spared} keys match only in an earlier version, and stay; erase them by their key."));
+    }
+    lines.push(
+        "Out of reach: Kafka's topics, a bucket's older versions, and files that were imported from another location."
+            .into(),
+    );
+    lines.extend(done.dead_letter_topic.map(|topic| format!("Out of reach: the dead letters in topic {topic}.")));
+    lines.extend(done.unread.map(|why| format!("Out of reach: records that the sink has not read yet, since {why}.")));
+    if done.is_behind {
+        lines.push(
+            "The table is behind its topics, and rows were picked as it had them; repeat this once it has caught up."
+                .into(),
+        );
+    }
+    lines.extend(
+        done.siblings.iter().map(|other| format!("Table {other} has the same topic; erase the rows there too.")),
+    );
+    lines.iter().try_for_each(|line| print(safe_line(line)))
 }
 
 pub async fn claim(config: &Config, name: &str) -> Result<()> {

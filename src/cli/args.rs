@@ -230,6 +230,20 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Remove rows from storage, with their earlier versions and the table's older snapshots; safe beside a running sink
+    Erase {
+        /// The table, as namespace.table
+        table: String,
+        /// Which rows, as a SQL expression such as "id = 42"
+        #[arg(long = "where", value_name = "EXPRESSION", allow_hyphen_values = true)]
+        filter: String,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+        /// Kafka or Redpanda brokers, so that records which the sink has not read yet are covered too
+        #[arg(long, value_name = "HOST:PORT,…", env = "FRAZIL_BROKERS")]
+        brokers: Option<String>,
+    },
     /// Make this catalog the owner of a table's files, after it was moved or restored; any other is refused from then on
     Claim {
         /// The table, as namespace.table

@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing::level_filters::LevelFilter;
 
-use self::args::{Cli, Command, Job, LogFormat};
+use self::args::{Cli, Command, Job, JobFlags, LogFormat};
 use crate::admin::{RebuildRequest, VerifyRequest, run_checks, verify_table};
 use crate::config::{DeleteFormat, READERS, Support};
 use crate::error::{Error, ErrorKind, Result};
@@ -117,6 +117,9 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
             admin::resnapshot(&*config()?, &table, delete_missing).await
         }
         Command::Purge { table, dry_run } => admin::purge(&*config()?, &table, dry_run).await,
+        Command::Erase { table, filter, dry_run, brokers } => {
+            admin::erase(&*common.config_with(None, &JobFlags::of_brokers(brokers))?, &table, &filter, dry_run).await
+        }
         Command::Claim { table } => admin::claim(&*config()?, &table).await,
         Command::Readers => readers(),
         Command::Completions { shell } => {

@@ -8,6 +8,7 @@ mod api;
 mod catalog_properties;
 mod document;
 mod exclude;
+mod expression;
 mod layout;
 mod maintenance;
 mod memory;
@@ -17,17 +18,20 @@ mod partition;
 mod publish;
 mod readers;
 mod registry;
+mod route;
 mod routing;
 mod rules;
 mod secrets;
 mod section;
 mod services;
+mod shaping;
 mod start;
 mod table;
 mod takeover;
 #[cfg(test)]
 mod tests;
 mod text;
+mod topics;
 mod transactions;
 mod types;
 mod unfed;
@@ -47,8 +51,10 @@ pub use self::catalog_properties::{
 };
 pub use self::document::{Document, merge};
 pub use self::exclude::Exclusions;
+pub use self::expression::Expression;
 pub use self::layout::{
-    AddedColumn, Fact, NewFields, OnDelete, Rewrite, RowSource, SinkLayout, rewritten, whole_match,
+    Action, AddedColumn, Arrays, CastType, Condition, Fact, NewFields, OnDelete, Rewrite, RowSource, SinkLayout, Step,
+    TimeConversion, TimeFormat, TimeType, rewritten, whole_match,
 };
 pub use self::maintenance::MaintenanceSettings;
 pub use self::memory::{SMALLEST_KEPT_LIMIT, Shares};
@@ -60,6 +66,7 @@ pub use self::publish::PublishFormat;
 pub use self::readers::{DeleteFormat, READERS, Support, unable_to_read};
 use self::registry::read_registry;
 pub use self::registry::{ApicurioId, Framing, KeyStoreFile, RegistryLogin, RegistrySettings};
+pub use self::route::Route;
 pub use self::routing::Routing;
 pub use self::rules::Rules;
 pub use self::secrets::{names_a_secret, secrets_in};
@@ -67,8 +74,12 @@ use self::section::Section;
 pub use self::section::{choose, nearest, parse_duration, split_list};
 pub use self::services::{CatalogSettings, KafkaSettings, thrift_addresses};
 use self::services::{read_catalog, read_kafka};
+pub use self::shaping::{Mask, Secret, Shaping};
 pub use self::start::{Start, parse_time_ms};
-pub use self::table::{DELETED_COLUMN, MetadataColumn, Mode, Resnapshot, SOURCE_TABLE_COLUMN, TableSettings};
+pub use self::table::{
+    DELETED_COLUMN, IS_CURRENT, MetadataColumn, Mode, Resnapshot, SCD2, SOURCE_TABLE_COLUMN, TableSettings, VALID_FROM,
+    VALID_TO, VERSION_COLUMNS,
+};
 pub use self::takeover::TakeoverSettings;
 pub use self::text::{Properties, expand, has_reference, look_up, parse_properties, read_text};
 pub use self::transactions::{TransactionSettings, prefix_of};
@@ -120,8 +131,11 @@ impl Config {
             root.section("commit", |commit| Ok((commit.duration("interval")?, commit.size("size")?)))?;
         let shares = Shares::of(memory_limit);
         let (mut defaults, mut tables) = read_tables(&mut root)?;
-        for settings in tables.values_mut().chain([&mut defaults]) {
-            Arc::make_mut(settings).row_group_bytes = shares.row_group;
+        let secret = root.section("masking", |section| section.text("secret"))?.filter(|secret| !secret.is_empty());
+        for settings in tables.values_mut().chain([&mut defaults]).map(Arc::make_mut) {
+            (settings.row_group_bytes, settings.secret) =
+                (shares.row_group, secret.as_deref().map(|own| Secret(own.into())));
+            settings.masking_secret()?;
         }
         let warehouse = PathBuf::from(root.text("warehouse")?.unwrap_or_else(|| "warehouse".into()));
         let name = root.text("name")?;
@@ -130,7 +144,7 @@ impl Config {
         let config = Self {
             connector: None,
             takeover: root.section("takeover", |section| TakeoverSettings::read(section, name.as_deref()))?,
-            routing: root.section("routing", |section| Routing::read(section, &rewrites))?,
+            routing: root.section("routing", |section| Routing::read(section, &rewrites, name.as_deref()))?,
             transactions: root.section("transactions", TransactionSettings::read)?,
             name,
             state_dir: root.text("state_dir")?.map_or_else(|| warehouse.join(".state"), PathBuf::from),
@@ -155,63 +169,16 @@ impl Config {
         config.check_routes().map(|()| config)
     }
 
-    /// A topic that is asked for by name must lead to a table.
-    fn check_routes(&self) -> Result<()> {
-        if let Some(topic) = self.listed_topics().iter().find(|topic| self.kafka.excludes(topic)) {
-            return Err(Error::bad_setting(format!(
-                "topic {topic} is listed, and `kafka.exclude_topics_regex` leaves it out; change one of the two"
-            )));
-        }
-        let Some(routing) = &self.routing else { return Ok(()) };
-        let has_table = |topic: &String| self.tables.values().any(|settings| settings.topics.contains(topic));
-        for topic in self.kafka.topics.iter().filter(|topic| !has_table(topic)) {
-            routing
-                .table_for(topic)
-                .map_err(|problem| Error::bad_setting(format!("routing topic {topic}: {problem}")))?;
-        }
-        Ok(())
-    }
-
-    pub fn table_for(&self, topic: &str) -> TableName {
-        let routed = self.tables.iter().find(|(_, settings)| settings.topics.iter().any(|name| name == topic));
-        let routed = routed.map(|(name, _)| name.clone()).or_else(|| self.routing.as_ref()?.table_for(topic).ok());
-        routed.unwrap_or_else(|| self.naming.table_for(topic))
-    }
-
-    /// The transaction topic of the group that has this topic's table.
-    pub fn group_of_topic(&self, topic: &str) -> Option<&Arc<str>> {
-        let may_be_in_one = !self.transactions.topics.is_empty() && !self.transactions.has_topic(topic);
-        may_be_in_one.then(|| self.transactions.group_of(&self.table_for(topic), topic)).flatten()
-    }
-
-    /// Refuses topics that land on one table by accident. `earlier` are those that the table has had before.
-    pub fn check_sharing(
-        table: &TableName,
-        settings: &TableSettings,
-        topics: Vec<&str>,
-        earlier: Vec<&str>,
-    ) -> Result<()> {
-        let is_routed = |topic: &str| settings.topics.iter().any(|listed| listed == topic);
-        let default_name = |topic: &str| Naming::default().table_for(topic);
-        for topic in &topics {
-            // A topic that is routed here by name may take the place of an earlier one.
-            let others =
-                topics.iter().chain(earlier.iter().filter(|_| !is_routed(topic))).filter(|other| *other != topic);
-            for other in others {
-                let is_deliberate = is_routed(topic) || is_routed(other) || default_name(topic) != default_name(other);
-                if !is_deliberate || !settings.may_share() {
-                    return Err(Error::bad_setting(format!(
-                        "topics {other} and {topic} both land on table {table}; route one elsewhere with a table's `topics`, or change `naming.table`. \
-                         To share the table, list both in its `topics`, with mode = \"append\" or with \"_topic\" in its `key`"
-                    )));
-                }
-            }
-        }
-        Ok(())
-    }
-
     pub fn settings_of(&self, table: &TableName) -> Arc<TableSettings> {
+        if self.routes_table() == Some(table) {
+            return self.defaults.for_routes_table();
+        }
         self.tables.get(table).unwrap_or(&self.defaults).clone()
+    }
+
+    /// Those of a table that has no section of its own.
+    pub fn default_settings(&self) -> &Arc<TableSettings> {
+        &self.defaults
     }
 
     /// The settings for folding one table again, in a private warehouse under `directory`.
@@ -227,9 +194,11 @@ impl Config {
         let (deletes, deletes_reason, readers, partition_by, properties) = Default::default();
         let own = TableSettings {
             topics: topics.clone(),
+            topics_regex: None,
             start: None,
             signal_topic: None,
             is_copy: true,
+            has_hiding_sibling: topics.iter().any(|topic| self.hides_values_of(topic)),
             branch: None,
             creation: layout::Creation::default(),
             deletes,
@@ -257,6 +226,7 @@ impl Config {
                 access: access::Access::All,
             },
             mirrors: Vec::new(),
+            routing: None,
             transactions: TransactionSettings::default(),
             dead_letters: self
                 .dead_letters
@@ -265,53 +235,6 @@ impl Config {
             tables: [(table.clone(), Arc::new(own))].into(),
             ..self.clone()
         }
-    }
-
-    /// Topics named one by one, under `[kafka]` or under a table.
-    pub fn listed_topics(&self) -> Vec<String> {
-        let routed = self.tables.values().flat_map(|settings| &settings.topics);
-        let topics: std::collections::BTreeSet<_> = self.kafka.topics.iter().chain(routed).cloned().collect();
-        topics.into_iter().collect()
-    }
-
-    /// Whether the settings ask for `topic`.
-    pub fn wants(&self, topic: &str) -> bool {
-        self.takes(topic, self.kafka.topics_regex.as_ref().is_some_and(|pattern| pattern.is_match(topic)))
-    }
-
-    /// With neither a list nor a pattern, the settings ask for every topic of a dump.
-    pub fn wants_from_dump(&self, topic: &str) -> bool {
-        self.wants(topic) || self.takes(topic, !self.filters_topics())
-    }
-
-    /// Logs, once, a topic that `topics_regex` matches and that is not read because no table's route does.
-    pub fn report_missing_route(&self, topic: &str) {
-        let matches =
-            self.kafka.topics_regex.as_ref().map_or(!self.filters_topics(), |pattern| pattern.is_match(topic));
-        let matches = matches && !self.kafka.excludes(topic);
-        if let Some(routing) =
-            self.routing.as_ref().filter(|routing| matches && routing.drops(topic) && !self.takes(topic, false))
-        {
-            routing.report_dropped(topic);
-        }
-    }
-
-    pub fn filters_topics(&self) -> bool {
-        !self.kafka.topics.is_empty() || self.kafka.topics_regex.is_some()
-    }
-
-    fn takes(&self, topic: &str, matches: bool) -> bool {
-        let is_dead_letters = matches!(&self.dead_letters, Some(DeadLetterTarget::Topic(name)) if name == topic);
-        let matches = matches
-            && !self.kafka.excludes(topic)
-            && !self.routing.as_ref().is_some_and(|routing| routing.drops(topic));
-        let mut all_settings = self.tables.values().chain([&self.defaults]);
-        let is_signals = all_settings.any(|settings| settings.signal_topic.as_deref() == Some(topic));
-        // The connectors of `frazil serve` are stored with their secrets, which must not reach a table.
-        !is_dead_letters
-            && !is_signals
-            && topic != self.api.config_topic
-            && (matches || self.transactions.has_topic(topic) || self.listed_topics().iter().any(|name| name == topic))
     }
 
     /// The consumer group. The default differs between sinks that write different tables or read different topics.
@@ -326,7 +249,7 @@ impl Config {
                     self.catalog.warehouse
                 ),
             };
-            let mut pattern = self.kafka.topics_regex.as_ref().map_or("", Regex::as_str).to_owned();
+            let mut pattern = self.patterns().map(Regex::as_str).collect::<Vec<_>>().join(" ");
             pattern.extend(self.kafka.exclude_topics_regex.iter().flat_map(|excluded| [" ", excluded.as_str()]));
             let identity = format!("{catalog} {} {} {pattern}", self.catalog.name, self.listed_topics().join(","));
             format!("frazil-{:016x}", xxhash_rust::xxh3::xxh3_64(identity.as_bytes()))
@@ -367,12 +290,15 @@ fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
         merge(&mut defaults, section);
     }
     merge(&mut defaults, root.table("defaults")?);
-    if defaults.contains_key("topics") {
-        return Err(root.invalid("defaults.topics", "list topics under [kafka], or under one table"));
+    if let Some(key) = ["topics", "topics_regex"].into_iter().find(|key| defaults.contains_key(*key)) {
+        return Err(root.invalid(&format!("defaults.{key}"), "list topics under [kafka], or under one table"));
     }
     read_table("defaults".into(), defaults.clone())?;
-    let lists: Table =
+    let mut lists: Table =
         exclude::LISTS.iter().filter_map(|list| Some((list.to_string(), defaults.remove(*list)?))).collect();
+    if let Some(Value::Table(masks)) = defaults.get("mask").filter(|masks| **masks != Table::new().into()) {
+        lists.insert("mask".into(), Vec::from_iter(masks.keys().cloned()).into());
+    }
     defaults.extend((!lists.is_empty()).then(|| (rules::DEFAULT_LISTS.to_owned(), lists.into())));
     let default_settings = read_table("defaults".into(), defaults.clone())?;
     let mut tables = Tables::new();
@@ -384,13 +310,6 @@ fn read_tables(root: &mut Section) -> Result<(Arc<TableSettings>, Tables)> {
         }
         merge(&mut values, own);
         let settings = read_table(format!("tables.\"{name}\""), values)?;
-        if let Some((other, _)) =
-            tables.iter().find(|(_, other)| other.topics.iter().any(|topic| settings.topics.contains(topic)))
-        {
-            return Err(Error::bad_setting(format!(
-                "tables {other} and {name} list the same topic; a topic feeds one table"
-            )));
-        }
         tables.insert(name, settings);
     }
     Ok((default_settings, tables))

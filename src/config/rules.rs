@@ -6,12 +6,13 @@
 use toml::{Table, Value};
 
 use super::document::merge;
+use super::route::ROUTE;
 use crate::error::{Error, Result};
 
 /// Holds the lists of `[defaults]` that add up with a table's own. Each is replaced only by a new value at its level.
 pub const DEFAULT_LISTS: &str = "default_lists";
 
-const RULES: [&str; 18] = [
+const RULES: [&str; 23] = [
     "mode",
     "key",
     "include",
@@ -24,6 +25,11 @@ const RULES: [&str; 18] = [
     "column_types",
     "renamed",
     "layout",
+    ROUTE,
+    "where",
+    "compute",
+    "mask",
+    "track",
     "sort_by",
     "zorder_by",
     "types",
@@ -76,10 +82,11 @@ impl Rules {
         if given.0.contains_key("sort_by") || given.0.contains_key("zorder_by") {
             rules.retain(|key, _| key != "sort_by" && key != "zorder_by");
         }
-        // A layout is one value, and an empty table is the way to clear columns' types and renames.
+        // A layout or a route is one value, and an empty table is the way to clear a setting of columns.
         for (key, value) in &given.0 {
-            let is_cleared = ["column_types", "renamed"].contains(&key.as_str()) && *value == Table::new().into();
-            if key == "layout" || is_cleared {
+            let is_cleared =
+                ["column_types", "renamed", "compute", "mask"].contains(&key.as_str()) && *value == Table::new().into();
+            if key == "layout" || key == ROUTE || is_cleared {
                 rules.remove(key);
             }
         }

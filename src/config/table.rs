@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use regex::Regex;
+
 use super::exclude::Exclusions;
-use super::layout::{Creation, Fact, SinkLayout};
+use super::layout::{Creation, Fact, SinkLayout, whole_match};
 use super::maintenance::{MaintenanceSettings, read_maintenance};
 use super::partition::{PartitionTerm, parse_partition_term};
 use super::publish::PublishFormat;
 use super::readers::{DeleteFormat, Reader, pick_format, unable_to_read};
+use super::route::ROUTE;
 use super::rules::Rules;
 use super::section::{Section, choose};
+use super::shaping::{Secret, Shaping};
 use super::start::{Start, parse_start};
 use super::types::{TypeOverride, TypeSettings, read_column_types, read_types};
-use crate::change::{Cause, RowShard};
-use crate::error::Result;
+use crate::change::{Cause, ErasedKeys, RowShard};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -60,6 +64,13 @@ pub const DELETED_COLUMN: &str = "_deleted";
 /// Added when a topic turns out to carry several source tables.
 pub const SOURCE_TABLE_COLUMN: &str = "_source_table";
 
+/// The mode that upserts versions of rows, and the columns that it adds.
+pub const SCD2: &str = "scd2";
+pub const VALID_FROM: &str = "_valid_from";
+pub const VALID_TO: &str = "_valid_to";
+pub const IS_CURRENT: &str = "_is_current";
+pub const VERSION_COLUMNS: [&str; 3] = [VALID_FROM, VALID_TO, IS_CURRENT];
+
 /// What becomes of the rows that a new snapshot of the source lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -75,12 +86,19 @@ pub struct TableSettings {
     /// What the user wrote for those of these settings that the table stores.
     pub rules: Rules,
     pub topics: Vec<String>,
+    pub topics_regex: Option<Regex>,
     pub deletes: Option<DeleteFormat>,
     /// Why `readers` led to `deletes`.
     pub deletes_reason: Option<String>,
     pub publish: Vec<PublishFormat>,
     pub readers: Vec<Reader>,
     pub mode: Option<Mode>,
+    /// Whether an upsert keeps the row's earlier versions, as `scd2` asks.
+    pub keeps_versions: bool,
+    /// The columns whose change makes a version. None for all.
+    pub track: Option<Vec<String>>,
+    pub shaping: Shaping,
+    pub secret: Option<Secret>,
     pub key: Option<Vec<String>>,
     pub partition_by: Option<Vec<PartitionTerm>>,
     pub sort_by: Vec<String>,
@@ -96,8 +114,12 @@ pub struct TableSettings {
     pub signal_topic: Option<String>,
     /// Whether the table is a private copy, for `verify` or `rebuild`. It never waits, and counts what stays undecided.
     pub is_copy: bool,
+    /// For a copy: whether another table of its topics hides values, which its dead letters must then lack too.
+    pub has_hiding_sibling: bool,
     /// For a copy that holds only one shard's rows.
     pub shard: Option<RowShard>,
+    /// For a copy: what was erased from the table itself.
+    pub erased: Arc<ErasedKeys>,
     /// None where the user named none.
     pub branch: Option<String>,
     pub properties: BTreeMap<String, String>,
@@ -131,10 +153,24 @@ impl TableSettings {
         if rules == self.rules {
             return Ok(self.clone());
         }
-        let ruled = Self::parse(String::new(), rules.0).map_err(|error| error.at("with the rules that it stores"))?;
+        self.under(rules).map_err(|error| error.at("with the rules that it stores"))
+    }
+
+    /// An empty rule takes a stored route back.
+    pub fn with_route(&self, rule: toml::Table) -> Result<Arc<Self>> {
+        let mut rules = self.rules.clone();
+        rules.0.insert(ROUTE.into(), rule.into());
+        self.under(rules)
+    }
+
+    fn under(&self, rules: Rules) -> Result<Arc<Self>> {
+        let ruled = Self::parse(String::new(), rules.0)?;
         Ok(Arc::new(Self {
             rules: ruled.rules,
             mode: ruled.mode,
+            keeps_versions: ruled.keeps_versions,
+            track: ruled.track,
+            shaping: ruled.shaping,
             key: ruled.key,
             include: ruled.include,
             exclude: ruled.exclude,
@@ -157,13 +193,49 @@ impl TableSettings {
         Arc::new(Self { branch: None, publish: Vec::new(), ..self.clone() })
     }
 
+    /// For the table of routes, which begins where the tables with these settings do, and has nothing else of them.
+    pub(super) fn for_routes_table(&self) -> Arc<Self> {
+        let own = Self::parse(String::new(), [("mode".to_owned(), "append".into())].into_iter().collect());
+        let own = own.expect("these settings are valid");
+        Arc::new(Self {
+            start: self.start,
+            accept_gap: self.skips_gaps(),
+            row_group_bytes: self.row_group_bytes,
+            ..own
+        })
+    }
+
+    /// Whether a record touches only the table that its value names, as with a Kafka Connect sink. Such values tell
+    /// kinds of records apart, whose keys may be equal. Only a column of a Debezium row makes that row move.
+    pub fn routes_like_connect(&self, is_plain: bool) -> bool {
+        let both = self.layout.as_ref().zip(self.shaping.route.as_ref());
+        both.is_some_and(|(layout, route)| is_plain || layout.adds(&route.field))
+    }
+
+    pub fn asks_for(&self, topic: &str) -> bool {
+        self.topics.iter().any(|listed| listed == topic)
+            || self.topics_regex.as_ref().is_some_and(|own| own.is_match(topic))
+    }
+
+    /// None where no column is hashed.
+    pub fn masking_secret(&self) -> Result<Option<&Secret>> {
+        match &self.secret {
+            _ if !self.shaping.hashes() => Ok(None),
+            None => Err(Error::bad_setting("the mask \"hash\" needs the setting `masking.secret`")),
+            secret => Ok(secret.as_ref()),
+        }
+    }
+
     pub fn branch(&self) -> &str {
         self.branch.as_deref().unwrap_or(iceberg::spec::MAIN_BRANCH)
     }
 
     /// Whether some of a record's values must be stored nowhere.
-    pub fn leaves_columns_out(&self) -> bool {
-        self.include.is_some() || !self.exclude.is_empty()
+    pub fn hides_values(&self) -> bool {
+        self.include.is_some()
+            || self.has_hiding_sibling
+            || self.exclude.hidden().next().is_some()
+            || self.layout.as_ref().is_some_and(SinkLayout::hides_values)
     }
 
     fn read(section: &mut Section, rules: Rules) -> Result<Self> {
@@ -173,14 +245,22 @@ impl TableSettings {
         let readers = section.parsed_list("readers", Reader::parse)?.unwrap_or_default();
         let (deletes, deletes_reason) = read_deletes(section, &readers)?;
         let metadata_names = MetadataColumn::NAMES.map(|(name, column)| (&name[1..], column));
+        let shaping = Shaping::read(section, &renamed)?;
+        let modes =
+            [("upsert", (Mode::Upsert, false)), ("append", (Mode::Append, false)), (SCD2, (Mode::Upsert, true))];
+        let (mode, keeps_versions) = section.choice("mode", &modes)?.unzip();
         let mut settings = Self {
             rules,
             topics: section.list("topics")?.unwrap_or_default(),
+            topics_regex: section.parsed("topics_regex", whole_match)?,
             deletes,
             deletes_reason,
             publish: read_formats(section, &readers)?,
             readers,
-            mode: section.choice("mode", &Mode::NAMES)?,
+            mode,
+            keeps_versions: keeps_versions == Some(true),
+            track: unless_star(section.list("track")?),
+            secret: None,
             key: unless_star(section.list("key")?),
             partition_by: section.parsed_list("partition_by", parse_partition_term)?,
             sort_by: section.list("sort_by")?.unwrap_or_default(),
@@ -193,11 +273,14 @@ impl TableSettings {
                 .choice("resnapshot", &[("replace", Resnapshot::Replace), ("merge", Resnapshot::Merge)])?,
             signal_topic: section.text("signal_topic")?.filter(|topic| !topic.is_empty()),
             is_copy: false,
+            has_hiding_sibling: false,
             shard: None,
+            erased: Arc::default(),
             branch: section.text("branch")?,
             properties: section.pairs("properties")?,
             include: unless_star(section.list("include")?),
-            exclude: Exclusions::read(section, &renamed)?,
+            exclude: Exclusions::read(section, &renamed, &shaping)?,
+            shaping,
             metadata_columns: section
                 .parsed_list("metadata_columns", |text| choose(text.trim_start_matches('_'), &metadata_names))?
                 .unwrap_or_default(),
@@ -235,15 +318,24 @@ impl TableSettings {
             let problem = format!("`{column}` is needed by `key`, `order_by`, `metadata_columns` or `soft_deletes`");
             return Err(section.invalid("exclude", problem));
         }
+        let key = self.key.as_deref().unwrap_or_default();
+        if let Some((setting, problem)) =
+            self.shaping.problem(key, self.order_by.as_ref(), |own| self.exclude.contains(own))
+        {
+            return Err(section.invalid(setting, problem));
+        }
+        if self.keeps_versions && (self.soft_deletes || self.order_by.is_some()) {
+            return Err(section.invalid("mode", "\"scd2\" takes neither `soft_deletes` nor `order_by`"));
+        }
         for added in self.layout.iter().flat_map(|layout| &layout.added) {
             let copies = match &added.fact {
-                Fact::Field(path) => path.split('.').any(|step| self.exclude.contains(step)),
-                Fact::KeyText => !self.exclude.is_empty(),
+                Fact::Field(path) => path.split('.').any(|step| self.exclude.hides(step)),
+                Fact::KeyText => self.exclude.hidden().next().is_some(),
                 _ => false,
             };
             if copies || self.exclude.contains(added.parent.as_ref().unwrap_or(&added.name)) {
                 let problem = format!("`layout.added` or a transform may store it as `{}`; remove that", added.name);
-                return Err(section.invalid("exclude", problem));
+                return Err(section.invalid(if self.exclude.is_empty() { "mask" } else { "exclude" }, problem));
             }
         }
         if let Some(name) = self.renamed.values().find(|name| self.renamed.contains_key(*name)) {
@@ -270,7 +362,7 @@ impl TableSettings {
 
     /// Whether several topics may feed this table.
     pub fn may_share(&self) -> bool {
-        self.mode == Some(Mode::Append) || self.keyed_by_topic()
+        self.mode == Some(Mode::Append) || self.keyed_by_topic() || (self.layout.is_some() && !self.keeps_versions)
     }
 }
 

@@ -35,7 +35,7 @@ fn may_match(pattern: &Regex, name: &str) -> Option<bool> {
 impl Config {
     /// The tables that have settings, and that neither a listed topic nor one of the `fed` tables' topics leads to.
     pub fn unfed_tables(&self, fed: &[TableName]) -> Vec<TableName> {
-        let listed: Vec<TableName> = self.listed_topics().iter().map(|topic| self.table_for(topic)).collect();
+        let listed: Vec<TableName> = self.listed_topics().iter().flat_map(|topic| self.tables_for(topic)).collect();
         let is_dead_letters =
             |name: &TableName| matches!(&self.dead_letter_target, DeadLetterTarget::Table(own) if own == name);
         let is_unfed = |name: &&TableName| !fed.contains(name) && !listed.contains(name) && !is_dead_letters(name);
@@ -44,6 +44,10 @@ impl Config {
 
     /// Whether a topic that does not exist yet could lead to the table. In doubt it could.
     pub fn may_feed(&self, name: &TableName, reads_dump: bool) -> bool {
+        let is_routed = self.routing.as_ref().is_some_and(|routing| routing.rule_for(name).is_some());
+        if is_routed || self.settings_of(name).topics_regex.is_some() {
+            return true;
+        }
         let is_open = self.kafka.topics_regex.is_some() || (reads_dump && !self.filters_topics());
         if !is_open || self.routing.is_some() {
             return is_open;
@@ -58,7 +62,11 @@ impl Config {
     /// Whether the settings of `unfed` may have been meant for `table`, which is about to store `columns`.
     pub fn may_be_meant_for(&self, unfed: &TableName, table: &TableName, columns: &[&str]) -> bool {
         let (settings, own) = (self.settings_of(unfed), self.settings_of(table));
-        let excludes_one = columns.iter().any(|column| settings.exclude.contains(column));
+        // These say themselves which rows they are for.
+        if settings.topics_regex.is_some() || self.routing.as_ref().is_some_and(|own| own.rule_for(unfed).is_some()) {
+            return false;
+        }
+        let excludes_one = columns.iter().any(|column| settings.exclude.hides(column));
         let includes_fewer = settings.include.as_ref().is_some_and(|included| {
             settings.include != own.include && included.iter().all(|column| columns.contains(&column.as_str()))
         });

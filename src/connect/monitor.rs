@@ -19,6 +19,7 @@ use crate::pipeline::route_topics;
 use crate::query::status::Digest;
 use crate::query::{GroupStatus, group_statuses};
 use crate::source::{Cluster, View};
+use crate::stored_state::routes;
 use crate::table::Table;
 use crate::table::profile::Profile;
 
@@ -69,6 +70,7 @@ struct Clients {
     catalog: Option<Arc<dyn Catalog>>,
     tables: BTreeMap<TableName, LoadedDigest>,
     groups: Vec<GroupStatus>,
+    on_demand: Vec<TableName>,
 }
 
 impl Monitor {
@@ -126,7 +128,9 @@ impl Clients {
 
     /// The tables to load again, the stalest first.
     fn due(&mut self, config: &Config) -> Vec<TableName> {
-        let routes = route_topics(config, self.view.topics.keys());
+        let mut routes = route_topics(config, self.view.topics.keys());
+        routes.retain(|name, _| config.routes_table() != Some(name));
+        routes.extend(self.on_demand.iter().map(|name| (name.clone(), Default::default())));
         self.tables.retain(|name, _| routes.contains_key(name));
         let busy_reload = (config.commit_interval / 2).min(Duration::from_secs(15));
         let staleness = |name: &TableName| {
@@ -148,6 +152,12 @@ impl Clients {
         if !config.transactions.topics.is_empty() {
             self.groups = with_timeout(group_statuses(config, &catalog)).await?;
             self.groups.retain(|own| config.transactions.has_topic(&own.group));
+        }
+        if let Some(name) = config.routes_table()
+            && let Some(table) = with_timeout(Table::load(&catalog, name, &config.settings_of(name))).await?
+        {
+            let topics = self.view.topics.keys().cloned().collect();
+            self.on_demand = with_timeout(routes::read(&table, &topics)).await?.into_keys().collect();
         }
         let (due, started) = (self.due(config), Instant::now());
         let mut affordable = SNAPSHOTS_A_SECOND * round(config).as_secs_f64();

@@ -96,8 +96,10 @@ async fn write(table: &Table, batches: &[Vec<ArrayRef>], sharing: Sharing) -> Re
 
 /// A flush of inserts alone is likely to reach the main table whole, which can then copy its optional columns.
 pub fn sharing_with(main: &Table, key: &[String], batches: &[ChangeBatch]) -> Sharing {
-    let only_inserts =
-        batches.iter().flat_map(|batch| &batch.events).all(|own| matches!(own.op, Op::Read | Op::Create));
+    let only_inserts = batches
+        .iter()
+        .flat_map(|batch| &batch.events)
+        .all(|own| matches!(own.op, Op::Read | Op::Create) && own.leaves_row());
     if !only_inserts || key.is_empty() || !main.may_copy_chunks() {
         return Sharing::Nothing;
     }
@@ -108,7 +110,7 @@ pub fn sharing_with(main: &Table, key: &[String], batches: &[ChangeBatch]) -> Sh
 pub enum Appended {
     /// With the rows, where they went to one file in the order in which they came.
     Stored(Option<CachedFile>),
-    /// The stored offsets, the epoch or the schema changed meanwhile, so the batches must be dropped and read again.
+    /// The stored offsets, the epoch, the generation or the schema changed meanwhile, so the batches must be dropped and read again.
     Fenced,
 }
 
@@ -117,10 +119,11 @@ pub async fn append(
     settings: &TableSettings,
     batches: Vec<ChangeBatch>,
     sharing: Sharing,
+    mut losses: BTreeMap<Cause, u64>,
     spans: &Spans,
     topic_ids: &BTreeMap<Arc<str>, String>,
 ) -> Result<Appended> {
-    let epoch = table.state()?.epoch;
+    let (epoch, generation) = (table.state()?.epoch, table.generation());
     if fence(&table.state()?.offsets, spans) == Fence::Moved {
         return Ok(Appended::Fenced);
     }
@@ -129,7 +132,6 @@ pub async fn append(
     let is_main = table.property::<String>(CHANGELOG_OF).is_none();
     let writes =
         batches.iter().filter(|_| is_main).flat_map(|batch| &batch.events).filter(|event| event.op.writes_row());
-    let mut losses: BTreeMap<Cause, u64> = BTreeMap::new();
     for event in writes.filter(|event| !event.unavailable().is_empty()) {
         *losses.entry(event.cause_of_unavailable()).or_default() += event.unavailable().len() as u64;
     }
@@ -142,7 +144,9 @@ pub async fn append(
         let mut state = table.state()?;
         match fence(&state.offsets, spans) {
             Fence::NothingMoved => return Ok(None),
-            Fence::Open(offsets) if table.has_fields_of(&written_with) && state.epoch == epoch => {
+            Fence::Open(offsets)
+                if table.has_fields_of(&written_with) && state.epoch == epoch && table.generation() == generation =>
+            {
                 state.offsets = offsets
             }
             _ => {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use crate::change::{Cause, ChangeBatch, Offset, Offsets, TopicPartition};
 use crate::error::Error;
 use crate::safeguard::Safeguard;
-use crate::source::Topic;
+use crate::source::{Topic, Topics};
 use crate::table::state::State;
+use crate::transform::RouteStart;
 
 /// How far a partition has been read since its offset was last stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +71,21 @@ pub fn find_loss(state: &State, name: &Arc<str>, topic: &Topic) -> Option<Loss> 
             Some(_) => None,
         }
     })
+}
+
+/// Where a table that is made on demand begins to apply changes. Partitions that are left out begin at their earliest.
+pub fn start_on_demand(found: &RouteStart, topics: &Topics, is_dump: bool) -> Offsets {
+    let start_in = |(at, start): (TopicPartition, Offset)| {
+        let topic = topics.get(&at.topic);
+        let first = topic.and_then(|topic| topic.partitions.get(&at.partition)).map_or(0, |held| held.start);
+        // Nothing overtakes a row in the only partition, but a dump need not show them all.
+        let is_in_order = !is_dump && topic.is_some_and(|topic| topic.partitions.len() == 1);
+        // An offset that has expired is kept, so that the table reports the loss.
+        let offset =
+            if is_in_order || start < first { start } else { found.earliest.get(&at).filter(|own| *own >= first)? };
+        Some((at, offset))
+    };
+    found.start.iter().filter_map(start_in).collect()
 }
 
 /// A dump need not have every partition, nor reach the stored offsets. It must not begin past them.
@@ -142,6 +158,17 @@ mod tests {
         assert_eq!(fence(&offsets(&[(0, 6)]), &spans), Fence::Moved);
         assert_eq!(fence(&offsets(&[]), &spans), Fence::Moved);
         assert_eq!(fence(&offsets(&[(0, 5)]), &Spans::new()), Fence::NothingMoved);
+    }
+
+    #[test]
+    fn a_table_made_on_demand_goes_back_only_where_partitions_can_overtake_each_other() {
+        let found = RouteStart { start: offsets(&[(0, 50), (1, 50), (2, 50)]), earliest: offsets(&[(0, 20), (1, 20)]) };
+        let start = |partitions: &[(i32, std::ops::Range<Offset>)]| {
+            let topic = Topic { id: None, partitions: partitions.iter().cloned().collect() };
+            start_on_demand(&found, &[("t".into(), topic)].into(), false)
+        };
+        assert_eq!(start(&[(0, 10..90)]), found.start);
+        assert_eq!(start(&[(0, 10..90), (1, 30..90), (2, 60..90)]), offsets(&[(0, 20), (2, 50)]));
     }
 
     #[test]

@@ -50,8 +50,14 @@ fn check_include(main: &Table) -> Result<()> {
     let added =
         settings.layout.iter().flat_map(|layout| &layout.added).map(|own| own.parent.as_ref().unwrap_or(&own.name));
     let new_names = included.iter().filter_map(|old| settings.renamed.get(old));
-    let kept: BTreeSet<&String> =
-        included.iter().chain(new_names).chain(&profile.key).chain(&settings.order_by).chain(added).collect();
+    let kept: BTreeSet<&String> = included
+        .iter()
+        .chain(new_names)
+        .chain(&profile.key)
+        .chain(&settings.order_by)
+        .chain(added)
+        .chain(settings.shaping.computed.keys())
+        .collect();
     let is_left_out = |name: &&String| {
         // Frazil's own columns start with an underscore.
         let is_kept = kept.contains(settings.renamed.get(*name).unwrap_or(name)) || name.starts_with('_');

@@ -6,11 +6,24 @@ use arrow::array::BooleanArray;
 
 use crate::change::{ChangeBatch, Column, ColumnType, Op, RecordFormat};
 use crate::changelog::rows::{metadata_array, metadata_type};
-use crate::config::{DELETED_COLUMN, MetadataColumn, Mode, TableSettings};
+use crate::config::{
+    DELETED_COLUMN, IS_CURRENT, MetadataColumn, Mode, SCD2, TableSettings, VALID_FROM, VALID_TO, VERSION_COLUMNS,
+};
 use crate::error::{Error, Result};
 use crate::table::profile::Profile;
 
+/// Only the main table has them, and the materializer fills them.
+pub fn version_columns() -> [Column; 3] {
+    [(VALID_FROM, ColumnType::TIMESTAMPTZ), (VALID_TO, ColumnType::TIMESTAMPTZ), (IS_CURRENT, ColumnType::Boolean)]
+        .map(|(name, kind)| Column::new(name, kind))
+}
+
 pub fn add_extra_columns(batch: &mut ChangeBatch, settings: &TableSettings, profile: &Profile) -> Result<()> {
+    if let Some(name) = VERSION_COLUMNS.iter().find(|name| profile.keeps_versions && batch.place_of(name).is_some()) {
+        return Err(Error::bad_setting(format!(
+            "the source has a column {name:?}, which mode = \"{SCD2}\" needs; give it another name with `renamed`"
+        )));
+    }
     let mut facts = settings.metadata_columns.clone();
     if profile.mode == Mode::Append && profile.records != RecordFormat::Plain && settings.layout.is_none() {
         // Without these a history could not tell a delete from an insert.

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 
 use crate::change::time::Unit;
-use crate::change::{ChangeBatch, Column, ColumnType, Op, RecordFormat, cast};
+use crate::change::{ChangeBatch, Column, ColumnType, Flag, Op, RecordFormat, cast};
 use crate::config::{Mode, Routing, TableSettings};
 use crate::error::{Error, Result};
 use crate::table::Table;
 use crate::table::evolve::without_ids;
 use crate::table::profile::{CREATED, identifier_names};
 
-const REMEDY: &str = "if the whole topic belongs in one table, list it in that table's `topics`";
+const REMEDY: &str = "if the whole topic belongs in one table, list it in that table's `topics`; to route its \
+                      records one by one, set an empty `routing.value`";
 
 /// A sink upserts by the table's identifier fields, whatever the Kafka key is.
 pub fn with_table_key(settings: Arc<TableSettings>, main: Option<&Table>) -> Arc<TableSettings> {
@@ -25,6 +26,10 @@ pub fn with_table_key(settings: Arc<TableSettings>, main: Option<&Table>) -> Arc
 }
 
 fn column_at<'a>(batch: &'a ChangeBatch, path: &str) -> Option<&'a ArrayRef> {
+    // Flattened columns have dots in their own names.
+    if let Some(at) = batch.place_of(path) {
+        return batch.arrays.get(at);
+    }
     let mut steps = path.split('.');
     let first = steps.next()?;
     let top = batch.arrays.get(batch.columns.iter().position(|column| column.name == first)?)?;
@@ -34,16 +39,15 @@ fn column_at<'a>(batch: &'a ChangeBatch, path: &str) -> Option<&'a ArrayRef> {
 /// The table was picked by the topic's name, which is right only if every record agrees.
 pub fn check_route(routing: &Routing, settings: &TableSettings, batch: &ChangeBatch) -> Result<()> {
     let Some(topic) = batch.events.first().map(|event| &*event.at.topic) else { return Ok(()) };
-    if batch.record_format == RecordFormat::Unknown || settings.topics.iter().any(|listed| listed == topic) {
-        return Ok(());
-    }
-    routing.table_for(topic).map_err(|problem| Error::bad_setting(format!("topic {topic}: {problem}; {REMEDY}")))?;
-    let (field, expected) = (&routing.field, routing.value_for(topic));
+    let is_routed = batch.record_format != RecordFormat::Unknown && !settings.asks_for(topic);
+    let Some(expected) = routing.value_for(topic).filter(|_| is_routed) else { return Ok(()) };
+    routing.tables_for(topic).map_err(|problem| Error::bad_setting(format!("topic {topic}: {problem}; {REMEDY}")))?;
+    let field = &routing.field;
     let values = column_at(batch, field).and_then(|array| array.as_string_opt::<i32>());
     let mut values = values.into_iter().flatten();
     for event in &batch.events {
         let value = values.next().flatten();
-        if event.op != Op::Truncate && value != Some(expected.as_str()) {
+        if event.op != Op::Truncate && !event.has(Flag::LeftOut) && value != Some(expected.as_str()) {
             let found = if value.is_some() { "different" } else { "missing" };
             return Err(Error::bad_setting(format!(
                 "{} offset {}: its {field} is {found}, where the topic's name implies {expected:?}; {REMEDY}",

@@ -16,22 +16,23 @@ mod extras;
 mod layout;
 mod previous_sink;
 pub mod setup;
+pub mod shaping;
 mod shard;
 mod write_defaults;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
 
 use self::append::{Appended, evolve_for};
-use self::decide::{Fence, fence, find_gap_before_dump, find_loss, past_loss, stop_before};
+use self::decide::{Fence, fence, find_gap_before_dump, find_loss, past_loss, start_on_demand, stop_before};
 pub use self::decide::{Span, Spans};
 use self::extras::add_extra_columns;
 pub use self::extras::free_name;
 pub use self::previous_sink::{PreviousSink, TakenTable, TakeoverStart, marks, own_mark};
 use crate::catalog::Catalog;
-use crate::change::{ChangeBatch, Column, Offsets, RecordFormat};
+use crate::change::{Cause, ChangeBatch, Column, ErasedKeys, Flag, Offsets, RecordFormat};
 use crate::changelog::{self, CachedFile};
 use crate::config::{Config, Mode, NewFields, Start, TableName, TableSettings, prefix_of};
 use crate::decode::Options;
@@ -42,6 +43,7 @@ use crate::table::evolve::Evolution;
 use crate::table::profile::{self, Profile};
 use crate::table::state::State;
 use crate::table::{Change, Edit, Table};
+use crate::transform::{self, RouteFinder, RouteStart, Shaper};
 
 pub enum Flushed {
     /// With the rows of the changelog's new file, if they can be cached for the materializer.
@@ -73,6 +75,12 @@ pub struct Coordinator {
     expired: Offsets,
     /// The columns that `layout.evolve` has kept out, each of which is reported once.
     left_out: BTreeSet<String>,
+    shaper: Arc<Shaper>,
+    erased: Arc<ErasedKeys>,
+    /// That of the table that flushes go to, from before `erased` was loaded.
+    generation: u32,
+    /// Only for the table of routes.
+    finder: Option<RouteFinder>,
 }
 
 impl Coordinator {
@@ -83,8 +91,7 @@ impl Coordinator {
         name: &TableName,
         topics: &BTreeSet<Arc<str>>,
     ) -> Result<Self> {
-        let settings = config.settings_of(name);
-        let mut main = Table::load(catalog, name, &settings).await?;
+        let (settings, mut main) = shaping::load_routed(config, catalog, name, topics).await?;
         let profile = main.as_ref().map(|main| Profile::of(main.metadata())).transpose()?.flatten();
         if let Some(main) = &mut main {
             if profile.is_none() {
@@ -96,18 +103,22 @@ impl Coordinator {
             previous_sink::check_sink_stayed_stopped(main)?;
             main.check_owner().await?;
         }
-        let settings = main.as_ref().map_or(settings, |main| main.settings().clone());
         profile::check_unencrypted(
             &settings.creation.properties.clone().into_iter().chain(settings.properties.clone()).collect(),
         )?;
         setup::check_catalog(&**catalog, &settings, main.as_ref())?;
         let earlier = profile.iter().flat_map(|profile| &profile.topics).map(String::as_str);
         Config::check_sharing(name, &settings, topics.iter().map(AsRef::as_ref).collect(), earlier.collect())?;
+        let settings = layout::with_table_key(settings, main.as_ref());
         Ok(Self {
             name: name.clone(),
             config: config.clone(),
             has_start: settings.start.is_some(),
-            settings: layout::with_table_key(settings, main.as_ref()),
+            shaper: Arc::new(Shaper::new(&settings)?),
+            erased: settings.erased.clone(),
+            generation: 0,
+            finder: Self::finder_for(config, name),
+            settings,
             catalog: catalog.clone(),
             topics: topics.clone(),
             main,
@@ -120,13 +131,28 @@ impl Coordinator {
     }
 
     /// Prepares the table for flushes. For one that Frazil has not written, it decides the starting offsets.
-    pub async fn open(&mut self, source: &dyn Source, previous_sink: Option<&dyn PreviousSink>) -> Result<()> {
+    /// `found_at` is for one that is made on demand.
+    pub async fn open(
+        &mut self,
+        source: &dyn Source,
+        previous_sink: Option<&dyn PreviousSink>,
+        found_at: Option<RouteStart>,
+    ) -> Result<()> {
         if self.profile.is_some() {
             return self.align_table(None).await;
         }
-        if let Some((table, sink)) = self.to_take_over().zip(previous_sink) {
+        let found_at = found_at.filter(|found| !found.start.is_empty());
+        if let Some((table, sink)) =
+            self.to_take_over().zip(previous_sink).filter(|_| found_at.is_none() || self.main.is_some())
+        {
             let start = sink.start_of(&table, source).await?;
             (self.origin.offsets, self.has_start) = (start.offsets, start.is_resumed);
+            self.origin.offsets.raise_to(&found_at.unwrap_or_default().start);
+        } else if let Some(found) = found_at {
+            self.origin.offsets = match self.settings.mode {
+                Some(Mode::Append) => found.start,
+                _ => start_on_demand(&found, &source.view().borrow().topics, source.cluster().is_none()),
+            };
         } else if let Some(start) = self.settings.start.filter(|start| *start != Start::Earliest) {
             for topic in &self.topics {
                 self.origin.offsets.raise_to(&source.resolve_start(topic, start).await?);
@@ -177,6 +203,9 @@ impl Coordinator {
         let profile = setup::align(main, &self.settings, &self.topics, adopted, &exclusions.properties).await?;
         main.update_owner().await?;
         exclusions.check(main)?;
+        if !self.settings.is_copy {
+            shaping::align(main).await?;
+        }
         if profile.mode == Mode::Upsert || (is_in_group && profile.records != RecordFormat::Plain) {
             let loaded = changelog::load(main).await?;
             if let Some(changelog) = loaded.as_ref().filter(|_| profile.mode == Mode::Upsert) {
@@ -194,23 +223,23 @@ impl Coordinator {
             self.changelog = Some(changelog);
         }
         self.profile = Some(profile);
-        Ok(())
+        self.load_for_shaping().await
     }
 
     fn is_in_group(&self) -> bool {
-        self.topics.iter().any(|topic| self.config.group_of_topic(topic).is_some())
+        self.topics.iter().any(|topic| self.config.group_of(&self.name, topic).is_some())
     }
 
     /// A table whose topic was renamed on its way would otherwise run ahead of its group, and nobody would know.
     fn check_group(&self, batches: &[ChangeBatch]) -> Result<()> {
         let settings = &self.config.transactions;
-        if settings.topics.is_empty() || settings.lists(&self.name) {
+        if settings.topics.is_empty() || settings.lists(&self.name) || self.finder.is_some() {
             return Ok(());
         }
         let mut events = batches.iter().filter_map(|batch| batch.events.iter().find(|own| own.transaction.is_some()));
         let stray = events.find_map(|event| {
             let group = settings.topics.iter().find(|group| Some(prefix_of(group)) == event.server())?;
-            (self.config.group_of_topic(&event.at.topic) != Some(group)).then_some((group, &event.at.topic))
+            (self.config.group_of(&self.name, &event.at.topic) != Some(group)).then_some((group, &event.at.topic))
         });
         let Some((group, topic)) = stray else { return Ok(()) };
         Err(Error::bad_setting(format!(
@@ -228,18 +257,29 @@ impl Coordinator {
         &self.settings
     }
 
-    /// The excluded names that need no search among the source's columns.
-    pub fn checked_exclusions(&self) -> BTreeSet<String> {
-        self.main.as_ref().map(|main| profile::checked_exclusions(main.metadata())).unwrap_or_default()
+    /// The names in the settings that need no search among the source's columns.
+    pub fn checked_names(&self) -> BTreeSet<String> {
+        let Some(metadata) = self.main.as_ref().map(Table::metadata) else { return BTreeSet::new() };
+        let mut found = profile::names_in(metadata, profile::FOUND);
+        found.retain(|name| !self.settings.exclude.contains(name));
+        &found | &profile::checked_exclusions(metadata)
     }
 
     /// Remembers that these names are columns of the source, which may drop them later.
-    pub async fn record_exclusions(&mut self, found: BTreeSet<String>) -> Result<()> {
-        let checked = &self.checked_exclusions() | &found;
+    pub async fn record_names(&mut self, found: BTreeSet<String>) -> Result<()> {
         let Some(main) = self.main.as_mut().filter(|_| !found.is_empty() && self.profile.is_some()) else {
             return Ok(());
         };
-        main.set_properties([(profile::EXCLUDED.to_owned(), serde_json::to_string(&checked)?)].into()).await
+        let (excluded, others): (BTreeSet<_>, _) =
+            found.into_iter().partition(|name| self.settings.exclude.contains(name));
+        let mut properties = HashMap::new();
+        for (property, names) in
+            [(profile::EXCLUDED, excluded), (profile::FOUND, others)].into_iter().filter(|own| !own.1.is_empty())
+        {
+            let all = &profile::names_in(main.metadata(), property) | &names;
+            properties.insert(property.to_owned(), serde_json::to_string(&all)?);
+        }
+        main.set_properties(properties).await
     }
 
     pub fn main(&self) -> Option<&Table> {
@@ -314,9 +354,9 @@ impl Coordinator {
         if main.settings().rules != self.settings.rules {
             return Ok(false);
         }
-        let Some(changelog) = &mut self.changelog else { return Ok(true) };
+        let Some(changelog) = &mut self.changelog else { return Ok(main.generation() == self.generation) };
         changelog.refresh().await?;
-        Ok(changelog::continues(&changelog.state()?, &main.state()?))
+        Ok(changelog.generation() == self.generation && changelog::continues(&changelog.state()?, &main.state()?))
     }
 
     /// The source's columns as they are stored.
@@ -328,7 +368,12 @@ impl Coordinator {
     }
 
     pub fn decoder_options(&self) -> Result<Options> {
+        let framing = self.config.registry.as_ref().map(|registry| registry.framing);
+        if let Some(finder) = &self.finder {
+            return Ok(self.options_of_finder(finder, framing));
+        }
         let mut known = Evolution::new(self.known_columns()?, &self.settings.renamed).columns;
+        known.retain(|column| !self.settings.shaping.retypes(&column.name));
         let of_main = self.main.as_ref().map(Table::columns).transpose()?.unwrap_or_default();
         for column in of_main.into_iter().filter(|column| column.write_default.is_some()) {
             if let Some(own) = known.iter_mut().find(|own| own.name == column.name) {
@@ -339,7 +384,8 @@ impl Coordinator {
             self.main.as_ref().map(|main| profile::identifier_names(main.metadata())).filter(|names| !names.is_empty());
         Ok(Options {
             settings: self.settings.clone(),
-            framing: self.config.registry.as_ref().map(|registry| registry.framing),
+            framing,
+            unstored: self.shaper.unstored_columns(&self.erased),
             known: known.into_iter().map(|column| (column.name.clone(), column)).collect(),
             record_format: self.profile.as_ref().map_or(RecordFormat::Unknown, |profile| profile.records),
             mode: self.profile.as_ref().map(|profile| profile.mode).or(self.settings.mode),
@@ -395,6 +441,7 @@ impl Coordinator {
         };
         if self.main.is_none() {
             add_extra_columns(&mut whole, &self.settings, &profile)?;
+            whole.columns.extend(extras::version_columns().into_iter().filter(|_| profile.keeps_versions));
         }
         Ok(Some((profile, whole.columns)))
     }
@@ -406,6 +453,7 @@ impl Coordinator {
             let is_debezium = profile.mode == Mode::Upsert && profile.records != RecordFormat::Plain;
             let origin = State {
                 expired: if is_debezium { self.expired.clone() } else { Offsets::default() },
+                shaping: transform::record(&self.settings)?,
                 ..self.origin.clone()
             };
             let table = setup::new_table(&self.settings, &profile, &columns, &origin)?;
@@ -454,10 +502,11 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Stores the batches, and the offsets up to which they were read. `spans` ends up at what was stored.
+    /// Stores batches that are prepared, and the offsets up to which they were read. `spans` ends up at what was stored.
     pub async fn flush(
         &mut self,
         mut batches: Vec<ChangeBatch>,
+        losses: BTreeMap<Cause, u64>,
         spans: &mut Spans,
         topic_ids: &BTreeMap<Arc<str>, String>,
     ) -> Result<Flushed> {
@@ -467,6 +516,7 @@ impl Coordinator {
             }
         }
         self.check_group(&batches)?;
+        let generation = self.generation;
         if self.profile.is_none() {
             self.establish(&batches).await?;
         }
@@ -475,7 +525,8 @@ impl Coordinator {
         if let Some(target) = self.changelog.as_mut().or(self.main.as_mut()) {
             target.reload_history().await?;
         }
-        if fence(&self.stored()?.offsets, spans) == Fence::Moved || self.stored()?.epoch != epoch {
+        let has_erasure = self.target().is_some_and(|target| target.generation() != generation);
+        if fence(&self.stored()?.offsets, spans) == Fence::Moved || self.stored()?.epoch != epoch || has_erasure {
             return Ok(Flushed::Fenced);
         }
         if let Some(main) = &self.main {
@@ -487,8 +538,12 @@ impl Coordinator {
         }
         self.keep_known_columns(&mut batches)?;
         for batch in batches.iter_mut() {
+            if self.changelog.is_none() {
+                batch.retain(|event| !event.has(Flag::LeftOut))?;
+            }
             add_extra_columns(batch, &self.settings, &profile)?;
         }
+        batches.retain(|batch| !batch.events.is_empty());
         if let Some(own) = &self.settings.shard {
             shard::keep_own(own, profile.mode, &mut batches)?;
         }
@@ -516,11 +571,11 @@ impl Coordinator {
             }
             batches = batches.into_iter().map(changelog::with_event_columns).collect();
         }
-        let main = self.main.as_ref().filter(|_| self.changelog.is_some());
+        let main = self.main.as_ref().filter(|_| self.changelog.is_some() && !profile.keeps_versions);
         let sharing = main.map(|main| append::sharing_with(main, &profile.key, &batches)).unwrap_or_default();
         let Some(target) = self.changelog.as_mut().or(self.main.as_mut()) else { return Ok(Flushed::Fenced) };
         let Appended::Stored(cached) =
-            append::append(target, &self.settings, batches, sharing, spans, topic_ids).await?
+            append::append(target, &self.settings, batches, sharing, losses, spans, topic_ids).await?
         else {
             return Ok(Flushed::Fenced);
         };

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use iceberg::spec::{FormatVersion, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 
+use super::extras::version_columns;
 use crate::catalog::{Catalog, NewTable};
 use crate::change::schema::{SchemaBuilder, can_identify};
 use crate::change::{ChangeBatch, Column};
-use crate::config::{DeleteFormat, Mode, PartitionTerm, TableSettings, unable_to_read};
+use crate::config::{DeleteFormat, Mode, PartitionTerm, SCD2, TableSettings, unable_to_read};
 use crate::decode::default_mode;
 use crate::error::{Error, Result};
 use crate::table::partition::{no_such_column, spec_for};
@@ -31,6 +32,7 @@ pub fn first_profile(
     let key = settings.key.clone().unwrap_or(if first.key.is_empty() { existing_key } else { first.key.clone() });
     Profile {
         mode,
+        keeps_versions: settings.keeps_versions,
         records: first.record_format,
         topics: topics.iter().map(ToString::to_string).collect(),
         key: if mode == Mode::Upsert { key } else { Vec::new() },
@@ -51,6 +53,7 @@ pub fn check_settings(settings: &TableSettings, profile: &Profile, columns: &[Co
     let named = [
         ("key", profile.key.as_slice()),
         ("order_by", settings.order_by.as_slice()),
+        ("track", settings.track.as_deref().unwrap_or_default()),
         ("sort_by", &settings.sort_by),
         ("zorder_by", &settings.zorder_by),
     ];
@@ -66,6 +69,21 @@ pub fn check_settings(settings: &TableSettings, profile: &Profile, columns: &[Co
         return Err(Error::bad_setting(
             "`soft_deletes` and `order_by` need a key, and the topic has none; set the table's `key`",
         ));
+    }
+    if settings.track.is_some() && !profile.keeps_versions {
+        return Err(Error::bad_setting(format!("`track` needs mode = \"{SCD2}\"")));
+    }
+    if profile.keeps_versions && profile.key.is_empty() {
+        return Err(Error::bad_setting(format!(
+            "mode = \"{SCD2}\" needs a key, and the topic has none; set the table's `key`"
+        )));
+    }
+    let lacks = |wanted: &Column| !columns.iter().any(|own| own.name == wanted.name && own.kind == wanted.kind);
+    if let Some(column) = version_columns().into_iter().find(|own| profile.keeps_versions && lacks(own)) {
+        return Err(Error::bad_setting(format!(
+            "mode = \"{SCD2}\" needs the column {} {}; write to a new table",
+            column.name, column.kind
+        )));
     }
     if profile.mode == Mode::Upsert && profile.key.is_empty() && settings.layout.is_some() {
         return Err(Error::bad_setting(
@@ -108,7 +126,9 @@ pub fn new_table(settings: &TableSettings, profile: &Profile, columns: &[Column]
         FormatVersion::V2
     };
     check_version(columns, version == FormatVersion::V3)?;
-    let schema = SchemaBuilder::new(None, 0).build(columns, &profile.key, &identifiers(&profile.key, columns))?;
+    // A key's versions share it.
+    let unique = if profile.keeps_versions { &[][..] } else { &profile.key };
+    let schema = SchemaBuilder::new(None, 0).build(columns, &profile.key, &identifiers(unique, columns))?;
     let spec = spec_for(
         settings.partition_by.as_ref().unwrap_or(&creation.partition_by),
         &schema,
@@ -151,11 +171,12 @@ pub fn wanted_profile(
     topics: &BTreeSet<Arc<str>>,
     profile: &Profile,
 ) -> Result<Profile> {
-    if let Some(mode) = settings.mode.filter(|mode| *mode != profile.mode) {
+    let asked = settings.mode.map(|mode| if settings.keeps_versions { SCD2 } else { mode.name() });
+    if let Some(mode) = asked.filter(|mode| *mode != profile.mode_name()) {
         return Err(Error::bad_setting(format!(
             "it was made with mode = {:?}, and cannot change to {:?}; write to a new table",
-            profile.mode.name(),
-            mode.name()
+            profile.mode_name(),
+            mode
         )));
     }
     let deletes = match (settings.deletes.unwrap_or(profile.deletes), table.is_version_3()) {
@@ -211,7 +232,7 @@ pub async fn align(
             .filter(|(name, value)| table.metadata().properties().get(name) != Some(value))
             .collect();
         updates.extend((!changed.is_empty()).then_some(TableUpdate::SetProperties { updates: changed }));
-        if settings.key.is_some() && base.renamed_key(settings) != wanted.key {
+        if settings.key.is_some() && base.renamed_key(settings) != wanted.key && !wanted.keeps_versions {
             updates.extend(table.identify_by(&wanted.key)?);
         }
         let before = updates.len();

@@ -2,7 +2,7 @@
 //!
 //! It touches the catalog and storage, or produces to Kafka. `store` returns only once the records are durable, so
 //! their offsets may be committed after it. After a crash the table still has each record once, while the topic may get
-//! it again. For a table that leaves columns out, no key, value or header is stored.
+//! it again. For a table that leaves columns out or masks them, no key, value or header is stored.
 
 mod records;
 mod table;

@@ -1,7 +1,6 @@
 //! The bad records of one flush, each with its cause.
 
-use crate::change::{Record, Records, TopicPartition};
-use crate::config::TableSettings;
+use crate::change::{Offset, Record, Records, TopicPartition};
 
 #[derive(Default)]
 pub struct BadRecords {
@@ -12,14 +11,14 @@ pub struct BadRecords {
 pub type BadRecord<'a> = (Record<'a>, &'a (TopicPartition, String));
 
 impl BadRecords {
-    /// Columns cannot be taken out of bytes that do not decode, so a table that leaves any out keeps none of the
-    /// record.
-    pub fn push(&mut self, at: &TopicPartition, record: &Record<'_>, cause: String, settings: &TableSettings) {
-        if settings.leaves_columns_out() {
-            self.records.push(record.offset, record.timestamp_ms, None, None, []);
-        } else {
-            self.records.push_copy(record);
-        }
+    pub fn push(&mut self, at: &TopicPartition, record: &Record<'_>, cause: String) {
+        self.records.push_copy(record);
+        self.about.push((at.clone(), cause));
+    }
+
+    /// Keeps none of the record, since values cannot be taken out of bytes that do not decode.
+    pub fn push_place(&mut self, at: &TopicPartition, offset: Offset, timestamp_ms: Option<i64>, cause: String) {
+        self.records.push(offset, timestamp_ms, None, None, []);
         self.about.push((at.clone(), cause));
     }
 

@@ -19,7 +19,7 @@ pub struct Fork {
 }
 
 impl Decoder {
-    fn version(&self) -> Version {
+    pub(super) fn version(&self) -> Version {
         (self.plan_count, self.current.as_ref().map_or(0, |(_, plan)| plan.learnt()))
     }
 

@@ -51,6 +51,15 @@ pub enum Body<'a> {
 }
 
 impl<'a> Body<'a> {
+    /// The member of that name, or else the one at that dotted path through JSON objects.
+    pub fn member_at(self, path: &str) -> Option<Scalar<'a>> {
+        self.member(path).or_else(|| {
+            let (first, rest) = path.split_once('.')?;
+            let Scalar::Json(inner) = self.member(first)? else { return None };
+            Self::Json(inner).member_at(rest)
+        })
+    }
+
     /// One member of an object or a record. It reads no further than that.
     pub fn member(self, wanted: &str) -> Option<Scalar<'a>> {
         match self {

@@ -37,9 +37,11 @@ mod registered;
 mod rows;
 mod scalar;
 mod shape;
+mod share;
 mod sink_layout;
 mod source_column;
 mod source_info;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -68,7 +70,7 @@ use self::unmarked::{Hints, has_context};
 use crate::change::{
     Cause, ChangeBatch, Event, Flag, Op, Record, RecordFormat, SchemaRequest, SchemaText, Side, TopicPartition,
 };
-use crate::config::Mode;
+use crate::config::{Fact, Mode};
 use crate::error::Result;
 
 /// A batch is closed at about this size, which keeps it in the processor's caches and far from Arrow's 2 GiB.
@@ -90,6 +92,8 @@ pub struct Decoder {
     sealed_bytes: usize,
     warnings: BTreeMap<String, u64>,
     is_control: bool,
+    /// With the version that it was worked out for.
+    fingerprint: Option<((u64, usize), u64)>,
     source_columns: BTreeSet<String>,
     /// The last event's source table, and room to spell the next one's.
     source_table: (Option<Arc<str>>, String),
@@ -111,6 +115,7 @@ impl Decoder {
             sealed_bytes: 0,
             warnings: BTreeMap::new(),
             is_control: false,
+            fingerprint: None,
             source_columns: BTreeSet::new(),
             source_table: Default::default(),
         }
@@ -171,6 +176,11 @@ impl Decoder {
         if self.is_control {
             return Ok(());
         }
+        if self.has_steps()
+            && let Some(done) = self.decode_unparsed(at, record)
+        {
+            return done;
+        }
         let value =
             record.value.map(|bytes| self.values.open(bytes, record)).transpose()?.filter(|value| !value.is_null());
         let Some(value) = value else { return self.tombstone(at, record) };
@@ -189,6 +199,9 @@ impl Decoder {
             }
             _ => return Err(Fault::bad("it is one of Debezium's heartbeat, transaction or schema-change records")),
         };
+        if self.has_steps() {
+            return self.decode_with_steps(at, record, outline, &value);
+        }
         let outline = match &mut self.reshaper {
             None => Some(outline),
             Some(reshaper) => {
@@ -212,6 +225,9 @@ impl Decoder {
             _ => {}
         }
         let mode = self.options.mode.unwrap_or(default_mode(outline.record_format));
+        if self.options.routes_elsewhere(&outline, value.schema.as_deref(), mode) {
+            return Ok(());
+        }
         // A flat row is first checked as it is read. An error in its syntax is to name a byte of the whole value.
         self.change(at, record, &outline, value.schema.as_ref(), mode).map_err(|fault| {
             match (&fault, value.body()) {
@@ -297,7 +313,7 @@ impl Decoder {
             .map_err(|fault| fault.within("its key"))?
             .filter(|key| !key.is_null());
         let mut key_body = self.choose_plan(outline, schema, key.as_ref())?;
-        if !self.options.settings.exclude.is_empty() {
+        if self.options.settings.exclude.hidden().next().is_some() {
             key_body = self.without_excluded(key_body, outline, mode)?;
         }
         let has_old_row = outline.before.is_some();
@@ -404,6 +420,9 @@ impl Decoder {
         if mode == Mode::Upsert && settings.key.is_none() {
             exclusion::check_key_fields(&settings.exclude, &plan.key_names)?;
         }
+        if settings.layout.iter().flat_map(|layout| &layout.added).any(|added| added.fact == Fact::Key) {
+            exclusion::check_copied_key(&settings.exclude, &plan.key_names)?;
+        }
         if outline.source.is_mongo() && outline.record_format == RecordFormat::Envelope {
             exclusion::check_documents(&settings.exclude, [outline.before, outline.after])?;
         }
@@ -412,7 +431,8 @@ impl Decoder {
         if settings.exclude.contains(WHOLE_KEY_COLUMN) {
             return Ok(None);
         }
-        if let Some(row) = outline.after.or(outline.before) {
+        let is_masked = settings.exclude.hides(self.options.whole_key_column());
+        if let Some(row) = outline.after.or(outline.before).filter(|_| !is_masked) {
             exclusion::check_whole_key(&settings.exclude, whole, row)?;
         }
         Ok(key)

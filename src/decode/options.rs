@@ -1,10 +1,14 @@
 //! What a decoder is told about its table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::change::{Column, RecordFormat};
-use crate::config::{Framing, MetadataColumn, Mode, TableSettings};
+use super::message::Schema;
+use super::outline::Outline;
+use super::scalar::Scalar;
+use super::shape::Shape;
+use crate::change::{Column, ColumnType, RecordFormat};
+use crate::config::{Framing, MetadataColumn, Mode, Route, TableSettings};
 
 /// The column of a Kafka key that is a single value.
 pub const WHOLE_KEY_COLUMN: &str = "_key";
@@ -23,6 +27,8 @@ pub struct Options {
     pub follows_kafka_key: bool,
     /// Whether events get their transaction blocks.
     pub reads_transactions: bool,
+    /// Columns that are decoded for the table's expressions alone, which take them out again.
+    pub unstored: BTreeSet<String>,
 }
 
 impl Options {
@@ -50,6 +56,54 @@ impl Options {
         self.settings.exclude.contains(field) || self.settings.exclude.contains(name)
     }
 
+    /// The table's route, if a record shows its value before it is decoded.
+    fn early_route(&self) -> Option<&Route> {
+        let (settings, route) = (&self.settings, self.settings.shaping.route.as_ref()?);
+        let is_changed = settings.layout.as_ref().is_some_and(|own| !own.has_steps() && own.may_make(&route.field))
+            || settings.column_types.contains_key(&route.field)
+            || !settings.renamed.is_empty();
+        // A transaction's events are all counted, wherever they go.
+        (!is_changed && !self.reads_transactions).then_some(route)
+    }
+
+    /// Such a record is not decoded, so that the fields of other tables' records do not become this one's columns.
+    pub(super) fn routes_elsewhere(&self, outline: &Outline<'_>, schema: Option<&Schema>, mode: Mode) -> bool {
+        let Some(route) = self.early_route() else { return false };
+        let row = match mode {
+            Mode::Append => outline.after.filter(|_| outline.op.writes_row()),
+            _ if self.settings.routes_like_connect(outline.record_format == RecordFormat::Plain) => {
+                outline.after.or(outline.before)
+            }
+            Mode::Upsert => None,
+        };
+        let Some(row) = row else { return false };
+        let is_text = schema.is_none_or(|Schema { shape, .. }| {
+            let row = if outline.record_format == RecordFormat::Envelope { shape.field("after") } else { Some(shape) };
+            let field =
+                |row| Shape::field(row, &route.field).or_else(|| route.field.split('.').try_fold(row, Shape::field));
+            row.and_then(field) == Some(&Shape::plain(ColumnType::String))
+        });
+        let is_others = |value: &str| !route.takes(value) && value != self.settings.types.placeholder;
+        is_text && matches!(row.member_at(&route.field), Some(Scalar::Text(value)) if is_others(&value))
+    }
+
+    /// The columns whose old values an append-only table needs in a delete.
+    pub(super) fn deciding_columns(&self) -> Vec<String> {
+        let is_needed = self.mode != Some(Mode::Upsert) && self.settings.layout.is_none();
+        self.settings.shaping.deciding_columns().filter(|_| is_needed).map(String::from).collect()
+    }
+
+    /// All that decides which rows a record gives, once there is a plan for its columns.
+    pub(super) fn description(&self) -> String {
+        let TableSettings { key, include, exclude, order_by, column_types, renamed, layout, types, accept, .. } =
+            &*self.settings;
+        let excluded: Vec<&str> = exclude.names().collect();
+        let of_settings = (key, include, excluded, order_by, column_types, renamed, layout, types, accept);
+        let route = self.early_route().filter(|_| self.mode == Some(Mode::Append) || layout.is_some());
+        let of_table = (self.record_format, self.mode, &self.key, self.follows_kafka_key, self.reads_transactions);
+        format!("{of_settings:?} {of_table:?} {:?} {route:?} {:?}", self.unstored, self.deciding_columns())
+    }
+
     /// For a topic of which no table knows anything yet.
     pub fn without_table(settings: Arc<TableSettings>, framing: Option<Framing>) -> Self {
         Self {
@@ -61,6 +115,7 @@ impl Options {
             key: None,
             follows_kafka_key: true,
             reads_transactions: false,
+            unstored: BTreeSet::new(),
         }
     }
 }

@@ -89,7 +89,10 @@ impl Rows<'_> {
             event.flags |= Flag::NoDocument as u8;
         }
         match self.mode {
-            Mode::Append => check_placeholders(plan, &event, options)?,
+            Mode::Append => {
+                check_placeholders(plan, &event, options)?;
+                self.note_lacking_old_row(plan, &mut event, options);
+            }
             Mode::Upsert => self.note_what_is_lacking(plan, &mut event, options),
         }
         let has_row = event.op.writes_row() || event.op == Op::Delete;
@@ -103,6 +106,19 @@ impl Rows<'_> {
             }
         }
         Ok(true)
+    }
+
+    fn note_lacking_old_row(&self, plan: &Plan, event: &mut Event, options: &Options) {
+        if event.op != Op::Delete {
+            return;
+        }
+        let mut needed = options.deciding_columns();
+        needed.retain(|name| !plan.key_names.contains(name));
+        // Without a key, PostgreSQL sends either the whole old row or no delete.
+        let may_invent = matches!(plan.connector.as_str(), "postgresql" | "") && !plan.key_names.is_empty();
+        if !needed.is_empty() && (!self.has_old_row || (may_invent && plan.has_only_its_key(&needed))) {
+            event.flags |= Flag::NoOldKey as u8;
+        }
     }
 
     fn note_what_is_lacking(&self, plan: &mut Plan, event: &mut Event, options: &Options) {

@@ -1,4 +1,6 @@
 //! Gives rows the layout of a Kafka Connect sink: which part of a record is the row, and what transforms add to it.
+//!
+//! For a layout with steps, `steps` does both, and only `finish` is called here.
 
 use std::sync::Arc;
 
@@ -29,7 +31,11 @@ pub struct Reshaper {
 
 impl Reshaper {
     pub fn new(settings: &TableSettings) -> Option<Self> {
-        let (layout, upserts) = (settings.layout.clone()?, settings.mode == Some(Mode::Upsert));
+        let (mut layout, upserts) = (settings.layout.clone()?, settings.mode == Some(Mode::Upsert));
+        // Steps add their columns themselves, before a record is decoded.
+        if layout.has_steps() {
+            layout.added.clear();
+        }
         let mut paths: Vec<String> = layout.added.iter().flat_map(|column| added::paths(&column.fact)).collect();
         paths.extend(layout.op_field.clone());
         paths.sort();

@@ -37,6 +37,11 @@ impl Maintainer {
     /// Files that have left the table meanwhile are passed over.
     pub async fn conform(&mut self, files: &[Arc<Entry>], budget_bytes: usize) -> Result<()> {
         tracing::info!(table = %self.table.name, "table {}: rewriting {} files from before a change of columns", self.table.name, files.len());
+        self.rewrite_files(files, budget_bytes).await
+    }
+
+    /// Their deleted rows are left out.
+    pub async fn rewrite_files(&mut self, files: &[Arc<Entry>], budget_bytes: usize) -> Result<()> {
         let format = match Profile::of(self.table.metadata())? {
             Some(profile) => effective_format(&self.table, &profile)?,
             None => DeleteFormat::Rewrite,

@@ -2,15 +2,17 @@
 //!
 //! It commits through the catalog, and writes and deletes files in the storage. It never contacts Kafka.
 //!
-//! It is safe beside other writers. A main table keeps its rows and its cut, except that `purge` removes values on
-//! request. Only changelog files that the main table has applied are trimmed. A file is deleted only if it lies in the
+//! It is safe beside other writers. A main table keeps its rows and its cut, except that `purge` and `erase` remove
+//! values on request. Only changelog files that the main table has applied are trimmed. A file is deleted only if it lies in the
 //! table's own directories and no retained snapshot names it.
 
 mod clean;
 mod cluster;
 mod compact;
 mod conform;
+pub mod erase;
 mod expire;
+pub mod forget;
 mod merge_log;
 mod orphans;
 mod plan;

@@ -6,24 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
-use iceberg::TableUpdate;
 use parquet::file::metadata::ParquetMetaDataReader;
-use tokio::sync::Mutex;
 
-use super::retention::is_own_tag;
+use super::forget::{check_may_delete, expire_all, foreign_refs};
+use super::orphans;
 use super::work::Work;
-use super::{expire, orphans};
 use crate::coordinator::exclusion::stored_in;
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry::Retries;
 use crate::table::evolve::Evolution;
-use crate::table::{Altered, Change, Edit, LiveRows, Table, TableWriter, rewrite};
+use crate::table::{Altered, Edit, LiveRows, Table, TableWriter, rewrite};
 
 /// Fails, before anything is changed, where the values would stay all the same.
 pub fn check(table: &Table, columns: &BTreeSet<String>) -> Result<()> {
-    if table.property("gc.enabled") == Some(false) {
-        return Err(Error::stop("its property gc.enabled is false, so none of its files may be deleted"));
-    }
+    check_may_delete(table)?;
     let partitioned =
         table.metadata().partition_specs_iter().flat_map(|spec| spec.fields()).map(|field| field.source_id);
     let sorted = table.metadata().default_sort_order().fields.iter().map(|field| field.source_id);
@@ -34,8 +30,7 @@ pub fn check(table: &Table, columns: &BTreeSet<String>) -> Result<()> {
              and drop this one with its files"
         )));
     }
-    let others = table.loaded().refs.iter().filter(|(name, _)| *name != table.branch() && !is_own_tag(name));
-    for (name, reference) in others {
+    for (name, reference) in foreign_refs(table) {
         if !stored_in(table.metadata(), table.metadata().snapshot_by_id(reference.snapshot_id), columns).is_empty() {
             return Err(Error::stop(format!(
                 "its branch or tag {name:?} has those values too; remove it with an engine"
@@ -62,25 +57,6 @@ pub async fn drop_columns(table: &mut Table, columns: &BTreeSet<String>) -> Resu
         }
         retries.after_conflict().await?;
     }
-}
-
-/// Expires every snapshot that `is_due`, with Frazil's tags on them.
-async fn expire_all(table: &mut Table, is_due: &(dyn Fn(&Table, i64) -> bool + Sync), work: &mut Work) -> Result<()> {
-    table.refresh().await?;
-    let untag = |table: &Table| {
-        let tags = table.loaded().refs.iter().filter(|(name, tag)| is_own_tag(name) && is_due(table, tag.snapshot_id));
-        Ok(Change::metadata(
-            Vec::new(),
-            tags.map(|(name, _)| TableUpdate::RemoveSnapshotRef { ref_name: name.clone() }).collect(),
-        ))
-    };
-    table.commit_metadata(untag).await?;
-    let due = |table: &Table| {
-        let is_named = |id: &i64| table.loaded().refs.values().any(|reference| reference.snapshot_id == *id);
-        let ids = table.metadata().snapshots().map(|snapshot| snapshot.snapshot_id());
-        ids.filter(|id| is_due(table, *id) && !is_named(id)).collect()
-    };
-    expire::expire(table, &due, &Mutex::default(), work).await
 }
 
 /// Expires the snapshots from before the columns were dropped, and deletes the orphans that have them.

@@ -6,8 +6,8 @@ use super::progress::{Inputs, Progress};
 use super::round::Round;
 use super::schema_diff::ColumnChange;
 use super::transitions::{self, Transition};
-use super::{Materializer, StepOutcome, append, fits_no_type, sources};
-use crate::change::{Column, ColumnType, Event};
+use super::{Materializer, StepOutcome, append, fits_no_type, order, sources, versioned};
+use crate::change::{Column, ColumnType, Event, Flag};
 use crate::changelog::{self, Window};
 use crate::config::{DeleteFormat, Mode, SOURCE_TABLE_COLUMN};
 use crate::error::{Error, Result};
@@ -72,6 +72,13 @@ impl Materializer {
             progress.reach(cut.offsets, cut.applied, &inputs.changelog);
             return Ok(None);
         }
+        if inputs.profile.keeps_versions {
+            let most = versioned::most_events(&inputs.contents, inputs.budget_bytes);
+            if let Some(events) = cut.window.by_topic().into_values().find(|events| events.len() > most) {
+                let order = order::merge(&cut.window.events, events.into_iter());
+                cut.end_before(&order[most..], &progress.state, &inputs.changelog);
+            }
+        }
         let context = transitions::Context {
             schemas: &inputs.schemas,
             settings: &self.settings.clone(),
@@ -102,6 +109,7 @@ impl Materializer {
         round.drop_unidentified(&mut cut.window)?;
         round.check_start(&cut.window, &mut expired, is_dump).await?;
         let mut draft = match inputs.identity.is_key {
+            true if inputs.profile.keeps_versions => round.apply_versioned(&mut cut.window).await?,
             true => round.apply_keyed(&mut cut.window).await?,
             false => round.apply_keyless(&mut cut.window).await?,
         };
@@ -124,7 +132,8 @@ impl Materializer {
         let has_null = |column: usize| {
             let rows = window.events.iter().zip(&window.places);
             let keeps_deletes = self.settings.soft_deletes || inputs.profile.mode == Mode::Append;
-            let mut rows = rows.filter(|(event, _)| event.op.writes_row() || keeps_deletes);
+            let mut rows =
+                rows.filter(|(event, _)| !event.has(Flag::LeftOut) && (event.op.writes_row() || keeps_deletes));
             rows.any(|(_, (batch, row))| window.batches[*batch][column].is_null(*row))
         };
         let is_checked = |at: &usize| fields[*at].required && !inputs.profile.key.contains(&columns[*at].name);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::round::Staged;
-use crate::change::Cause;
+use crate::change::{Cause, Flag};
 use crate::changelog::Window;
 use crate::error::Result;
 use crate::table::{Table, TableWriter};
@@ -12,10 +12,10 @@ const CHUNK_ROWS: usize = 8192;
 
 pub async fn stage(table: &Table, window: &Window, staged: &mut Staged) -> Result<()> {
     let mut writer = TableWriter::new(table, table.schema().clone(), false)?;
-    let (width, count) = (table.schema().as_struct().fields().len(), window.events.len());
-    let chunk_rows = if table.arranges_rows() { count.max(1) } else { CHUNK_ROWS };
-    for first in (0..count).step_by(chunk_rows) {
-        let gather = |column| window.gather(column, first..count.min(first + chunk_rows));
+    let width = table.schema().as_struct().fields().len();
+    let rows: Vec<usize> = (0..window.events.len()).filter(|at| !window.events[*at].has(Flag::LeftOut)).collect();
+    for chunk in rows.chunks(if table.arranges_rows() { rows.len().max(1) } else { CHUNK_ROWS }) {
+        let gather = |column| window.gather(column, chunk.iter().copied());
         writer.write(&(0..width).map(gather).collect::<Result<Vec<_>>>()?, &[]).await?;
     }
     staged.added.extend(writer.into_files().await?);

@@ -240,13 +240,13 @@ impl<'a> Assembler<'a> {
 }
 
 /// How the event stands in for the column's value. None for a soft delete, whose row just keeps what it has.
-fn unchanged_value(event: &Event, name: &str) -> Option<UnchangedValue> {
+pub fn unchanged_value(event: &Event, name: &str) -> Option<UnchangedValue> {
     let column = event.schema.iter().flat_map(|schema| &schema.columns).find(|column| column.name == name);
     event.op.writes_row().then(|| column.map_or(UnchangedValue::Placeholder, |column| column.unchanged))
 }
 
 /// PostgreSQL moves a row's largest values out of line once the row passes 2 KB. Half of that is taken to be enough.
-fn may_be_toasted(lists: &dyn Array, row: usize) -> bool {
+pub fn may_be_toasted(lists: &dyn Array, row: usize) -> bool {
     let items = lists.as_list_opt::<i32>().map(|lists| lists.value(row));
     items.is_some_and(|items| items.len() * items.data_type().primitive_width().unwrap_or(4).min(8) >= 1024)
 }
@@ -294,6 +294,7 @@ fn rows_at_deletion(
         columns: &by_name,
         cleared: selected.values().all(|own| !own.barriers.is_empty()),
         kept_by_deletes: None,
+        picks_rows: false,
         ranks: None,
         replayed_deletes: &replayed_deletes,
         notes_departures: true,

@@ -54,6 +54,14 @@ pub struct Change {
     pub row: Prior,
     /// The key was deleted on the way, so a row that it has now is a new one.
     pub reborn: bool,
+    /// Its row is the stored one marked as deleted, and has no values of its own.
+    pub marks_stored_row: bool,
+}
+
+impl Change {
+    pub fn of_event(key: Key, event: usize, row: Prior) -> Self {
+        Self { key, first: event, event, reborn: row == Prior::Absent, row, marks_stored_row: false }
+    }
 }
 
 /// Values of the `order_by` column, as bytes that compare like them.
@@ -68,6 +76,8 @@ pub struct Rules<'a> {
     pub cleared: bool,
     /// With soft deletes, the columns that a deleted row keeps from before.
     pub kept_by_deletes: Option<&'a [usize]>,
+    /// The table has only some of the source's rows, so a soft delete must not bring one that it lacks.
+    pub picks_rows: bool,
     pub ranks: Option<&'a mut Ranks>,
     /// Deletes that the connector has sent before, in ascending order.
     pub replayed_deletes: &'a [usize],
@@ -136,6 +146,9 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
     for (turn, &at) in order.iter().enumerate() {
         let (event, key) = (&events[at], keys[at]);
         let old_keys_row = moved_from.take().filter(|(before, _)| is_one_record(*before, at)).map(|(_, row)| row);
+        if event.is_erased() {
+            continue;
+        }
         if event.op == Op::Skipped {
             rules.skipped.insert(key);
             continue;
@@ -159,13 +172,11 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             continue;
         }
         let place = *known.or_insert_with(|| {
-            folded.changes.push(Change {
+            folded.changes.push(Change::of_event(
                 key,
-                first: at,
-                event: at,
-                row: if rules.cleared { Prior::Absent } else { Prior::Stored(key) },
-                reborn: rules.cleared,
-            });
+                at,
+                if rules.cleared { Prior::Absent } else { Prior::Stored(key) },
+            ));
             folded.changes.len() - 1
         });
         let last = std::mem::replace(&mut folded.changes[place].event, at);
@@ -176,7 +187,9 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         if matches!((event.op, &previous), (Op::Create | Op::Read, Prior::Version(_))) && at < first_applied {
             folded.overwrites.push((last, at));
         }
-        if event.op.writes_row() {
+        let was_stored =
+            std::mem::take(&mut folded.changes[place].marks_stored_row) || matches!(previous, Prior::Stored(_));
+        if event.leaves_row() {
             let lacking = event.unavailable().iter().filter_map(|name| rules.columns.get(name.as_str()).copied());
             let applied = is_applied(at).then_some(key);
             let sources = |column: usize| match &old_keys_row {
@@ -187,8 +200,10 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             folded.changes[place].row = Prior::Version(Version { event: at, fills });
             continue;
         }
-        match rules.kept_by_deletes {
+        let has_no_row = event.op.writes_row() || (rules.picks_rows && previous == Prior::Absent);
+        match rules.kept_by_deletes.filter(|_| !has_no_row) {
             Some(kept) => {
+                folded.changes[place].marks_stored_row = was_stored && rules.picks_rows;
                 folded.changes[place].row = Prior::Version(Version {
                     event: at,
                     fills: kept.iter().map(|column| (*column, previous.sources(*column))).collect(),
@@ -199,7 +214,7 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         let passed = last_applied.get(&key).is_some_and(|last| *last >= turn).then_some(key);
         if event.op == Op::Before {
             moved_from = Some((at, Departure { row: previous, is_replay: false, passed }));
-        } else if rules.notes_departures && (event.position.is_some() || is_one_partition) {
+        } else if rules.notes_departures && !event.op.writes_row() && (event.position.is_some() || is_one_partition) {
             let is_replay = rules.replayed_deletes.binary_search(&at).is_ok();
             // An applied delete may be a replay too, and the first at its position removed the row.
             let may_repeat = is_replay || (at >= first_applied && event.position.is_some());
@@ -293,6 +308,7 @@ mod tests {
         let rules = Rules {
             columns: &columns,
             cleared: false,
+            picks_rows: false,
             kept_by_deletes: None,
             ranks: None,
             replayed_deletes: &[],

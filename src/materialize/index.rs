@@ -14,7 +14,7 @@ use super::entries::{Entries, MIN_SAVED_KEYS};
 use super::index_budget::IndexBudget;
 use super::location::Location;
 use crate::change::{Column, Key, hash_keys, hash_rows};
-use crate::config::TableSettings;
+use crate::config::{TableSettings, VALID_TO};
 use crate::error::{ErrorKind, Result};
 use crate::table::{
     Contents, Entry, FileReader, Landed, LiveFile, LiveRows, NAME_MAPPING, NewFile, Slot, Table, Written, runs_to_open,
@@ -29,11 +29,12 @@ pub struct Identity {
     pub is_key: bool,
 }
 
-/// The columns that identify a row: the key's, or all of the source's.
+/// The columns that identify a row: the key's, or all of the source's. A version is told by its key and its end.
 pub fn identity(columns: &[Column], key: &[String], settings: &TableSettings) -> Identity {
     let is_metadata = |column: &Column| settings.metadata_columns.iter().any(|fact| fact.column_name() == column.name);
+    let is_key = |name: &String| key.contains(name) || (settings.keeps_versions && name == VALID_TO);
     let places: Vec<usize> = (0..columns.len())
-        .filter(|at| if key.is_empty() { !is_metadata(&columns[*at]) } else { key.contains(&columns[*at].name) })
+        .filter(|at| if key.is_empty() { !is_metadata(&columns[*at]) } else { is_key(&columns[*at].name) })
         .collect();
     Identity { columns: places.iter().map(|at| columns[*at].clone()).collect(), places, is_key: !key.is_empty() }
 }

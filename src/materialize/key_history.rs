@@ -136,8 +136,10 @@ impl Round<'_> {
             self.index_for(window).await?.find(&asked)?.into_iter().map(|(at, _)| asked[at]).collect();
         let rows = window.per_event(0, |arrays| Ok(whole_row.hash_row(arrays)))?;
         for (key, own) in by_key {
-            // The event that wrote the key's row. None inside stands for one from before this cut.
-            let mut row: Option<Option<usize>> = stored.contains(&key).then_some(None);
+            // The event that wrote the key's row. None inside stands for one from before this cut, which a filter may
+            // have left out.
+            let mut row: Option<Option<usize>> =
+                (stored.contains(&key) || self.settings.shaping.picks_rows()).then_some(None);
             let mut last: Option<&Event> = None;
             for (turn, &at) in own.iter().enumerate() {
                 if dropped.contains(&at) || last.is_some_and(|last| events[at].loses_to(last)) {
@@ -303,6 +305,16 @@ impl Round<'_> {
             self.doubt_event(Cause::DuplicateKey, what, &events[at], events[at].source_order());
         }
         Ok(())
+    }
+
+    pub fn drop_unidentified_deletes(&mut self, window: &Window, events: &mut Vec<usize>) {
+        for at in events.extract_if(.., |at| {
+            window.events[*at].op == Op::Delete
+                && window.events[*at].has(Flag::NoOldKey)
+                && !window.events[*at].is_erased()
+        }) {
+            self.doubt_unidentified(&window.events[at]);
+        }
     }
 
     /// For a delete, or an update of a key that has no row, whose event lacks the old value of the table's `key`.

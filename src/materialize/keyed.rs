@@ -52,13 +52,18 @@ impl Round<'_> {
             topics.insert(topic, own);
         }
         let mut ranks = self.ranks(window, &keys, &draft).await?;
-        let Folded { changes, overwrites, .. } =
+        let Folded { mut changes, overwrites, .. } =
             self.fold_topics(window, &keys, &topics, first_applied, ranks.as_mut());
         let mut old_rows = if draft.cleared { None } else { self.find_old_rows(window, &changes).await? };
         if let Some(old_rows) = &mut old_rows {
             old_rows.retain(|(_, location)| !draft.removes(*location));
         }
         let found = old_rows.as_deref().unwrap_or_default();
+        for (at, change) in changes.iter_mut().enumerate().filter(|(_, change)| change.marks_stored_row) {
+            if found.binary_search_by_key(&at, |own| own.0).is_err() {
+                change.row = Prior::Absent;
+            }
+        }
         self.check_overwrites(window, &keys, &overwrites, (&changes, found), &displacing).await?;
         let lacks_old_key = |at: &usize| window.events[changes[*at].first].has(Flag::NoOldKey);
         for at in
@@ -102,18 +107,16 @@ impl Round<'_> {
         mut events: Vec<usize>,
         draft: &mut Draft,
     ) -> Result<TopicEvents> {
-        for at in
-            events.extract_if(.., |at| window.events[*at].op == Op::Delete && window.events[*at].has(Flag::NoOldKey))
-        {
-            self.doubt_unidentified(&window.events[at]);
-        }
+        self.drop_unidentified_deletes(window, &mut events);
         self.drop_routed_tombstones(window, keys, topic, &mut events).await?;
         let selected = order::select(&window.events, events, Hashes::Keys(keys), self.memory, self.has_rows());
         let mut order = self.with_overtaking_events(window, keys, topic, &selected).await?;
         self.keep_own_keys(window, &mut order)?;
+        self.drop_outdated_by_other_topics(window, keys, topic, &mut order).await?;
         let (mut own, has_several) =
             (TopicEvents { order, ..TopicEvents::default() }, sources::has_several(self.memory, topic));
         for (name, selected) in selected {
+            self.refuse_shared_truncate(topic, &selected)?;
             own.replayed_deletes.extend(selected.replayed_deletes);
             self.memory.insert(name.clone(), selected.memory);
             if selected.barriers.is_empty() {
@@ -146,12 +149,7 @@ impl Round<'_> {
         let kept: Vec<usize> = (0..self.columns.len())
             .filter(|at| !self.identity.places.contains(at) && !is_own(&self.columns[*at].name))
             .collect();
-        let mut by_name: HashMap<&str, usize> =
-            self.columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
-        // Events name the columns that they lack as those were called then.
-        by_name.extend(self.settings.renamed.iter().filter_map(|(old, new)| {
-            Some((old.as_str(), self.columns.iter().position(|column| column.name == *new)?))
-        }));
+        let by_name = self.places_by_name();
         let notes_departures = window.events.iter().any(|event| event.op == Op::Create && event.unavailable.is_some());
         let mut all = Folded::default();
         for (name, topic) in topics {
@@ -161,6 +159,7 @@ impl Round<'_> {
                 columns: &by_name,
                 cleared: topic.is_truncated,
                 kept_by_deletes: self.settings.soft_deletes.then_some(&kept),
+                picks_rows: self.settings.shaping.picks_rows(),
                 ranks: ranks.as_deref_mut(),
                 replayed_deletes: &topic.replayed_deletes,
                 notes_departures,
@@ -192,6 +191,9 @@ impl Round<'_> {
             let expects_no_row = (first.op == Op::Create && first.is_streamed()) || first.is_in_full_snapshot();
             (expects_no_row && self.settings.key.is_none())
                 || first.has(Flag::NoOldKey)
+                || change.marks_stored_row
+                // Most such events are of rows that the table never had.
+                || window.events[change.event].has(Flag::LeftOut)
                 || fills.any(|(_, sources)| sources.iter().any(|source| matches!(source, Source::Stored(_))))
         };
         let is_partitioned = !self.table.metadata().default_partition_spec().fields().is_empty();
@@ -323,7 +325,7 @@ impl Round<'_> {
     }
 }
 
-fn lacking_value(event: &Event, memories: &sources::Memories, column: &str) -> Doubt {
+pub fn lacking_value(event: &Event, memories: &sources::Memories, column: &str) -> Doubt {
     let source = sources::name_of(memories, event);
     match event.cause_of_unavailable() {
         cause @ Cause::MissingDocument => {

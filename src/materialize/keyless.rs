@@ -29,7 +29,12 @@ impl Round<'_> {
         let events = window.by_topic().pop_first().map(|(_, events)| events).unwrap_or_default();
         for (name, selected) in order::select(&window.events, events, Hashes::Rows(&rows), self.memory, self.has_rows())
         {
-            reads.extend(selected.events.iter().filter(|at| window.events[**at].op == Op::Read));
+            reads.extend(
+                selected
+                    .events
+                    .iter()
+                    .filter(|at| window.events[**at].op == Op::Read && window.events[**at].leaves_row()),
+            );
             inserts.extend(self.fold_source(window, &mut rows, &name, selected, &mut draft).await?);
         }
         self.drop_copies_of_parent(window, &rows, &reads, &mut inserts, &mut draft).await?;
@@ -64,7 +69,8 @@ impl Round<'_> {
         draft: &mut Draft,
     ) -> Result<Vec<usize>> {
         let mut early = std::mem::take(&mut selected.memory.early_deletes);
-        let order = self.events_to_apply(window, rows, name, &selected).await?;
+        let mut order = self.events_to_apply(window, rows, name, &selected).await?;
+        order.retain(|at| !window.events[*at].has(Flag::LeftOut));
         let cleared = !selected.barriers.is_empty();
         if cleared && sources::has_several(self.memory, sources::topic_of(name)) {
             add_to(&mut draft.deleted, &self.rows_of(name).await?);
@@ -88,6 +94,7 @@ impl Round<'_> {
             let taken = self.take_rows_of_other_schemas(window, &mut bag, draft, takes_nulls).await?;
             substituted.extend(taken.into_iter().map(|(at, null_fields)| early_delete(at, null_fields)));
         }
+        bag.deletes.retain(|at| !window.events[*at].has(Flag::Erased));
         early.extend(bag.deletes.iter().map(|at| early_delete(*at, Vec::new())));
         early.extend(substituted.into_iter().filter(|delete| substitutes::is_open(delete.1, &selected.memory)));
         if let Some(snapshot) = selected.memory.snapshot {

@@ -113,7 +113,9 @@ impl Round<'_> {
                     self.memory.get(&sources::name_of(self.memory, event)),
                 );
             }
-            let changes = memory.1.map(|memory| context.changes_since(event, memory)).unwrap_or_default();
+            let mut changes = memory.1.map(|memory| context.changes_since(event, memory)).unwrap_or_default();
+            // A version keeps a dropped column's value.
+            changes.retain(|change| !self.profile.keeps_versions || !matches!(change, ColumnChange::Dropped(_)));
             former.extend(context.other_key(event).map(|key| (at, context.is_identifiable(event, &key, &changes))));
             if changes.is_empty() {
                 continue;
@@ -165,7 +167,23 @@ impl Round<'_> {
         if !self.has_rows() || changes.is_empty() {
             return Ok(());
         }
-        let (rows, columns, mut changed) = (self.rows_of(name).await?, (self.columns, self.schemas), Touched::new());
+        let rows = self.rows_of(name).await?;
+        if self.profile.keeps_versions {
+            // A version keeps a dropped column's value, and only a current one can have a new column's default.
+            let (mut renames, mut fills) = (changes.to_vec(), changes.to_vec());
+            renames.retain(|change| matches!(change, ColumnChange::Renamed { .. }));
+            fills.retain(|change| matches!(change, ColumnChange::Filled { .. }));
+            self.change_rows(rows, &renames).await?;
+            let current = self.current_rows_of(name).await?;
+            self.change_rows(current, &fills).await?;
+        } else {
+            self.change_rows(rows, changes).await?;
+        }
+        self.doubt_unknown_values(name, changes).await
+    }
+
+    async fn change_rows(&mut self, rows: Touched, changes: &[ColumnChange]) -> Result<()> {
+        let (columns, mut changed) = ((self.columns, self.schemas), Touched::new());
         for change in changes {
             let more = match change {
                 ColumnChange::Dropped(name) | ColumnChange::Renamed { from: name, .. } => {
@@ -179,7 +197,10 @@ impl Round<'_> {
             };
             add_to(&mut changed, &more);
         }
-        self.rewrite(changed, &|arrays| apply(changes, columns, arrays, None)).await?;
+        self.rewrite(changed, &|arrays| apply(changes, columns, arrays, None)).await
+    }
+
+    async fn doubt_unknown_values(&mut self, name: &Arc<str>, changes: &[ColumnChange]) -> Result<()> {
         let is_dropped = |column: &str| changes.contains(&ColumnChange::Dropped(column.to_owned()));
         self.staged.doubts.remove(|doubt| doubt.source == *name && doubt.column.as_deref().is_some_and(is_dropped));
         for change in changes {
@@ -204,7 +225,8 @@ impl Round<'_> {
         if !self.has_rows() {
             return Ok(());
         }
-        let (rows, mut unnamed) = (self.all_rows().await?, Touched::new());
+        let rows = self.all_rows().await?;
+        let (rows, mut unnamed) = (self.without_past_versions(rows).await?, Touched::new());
         for column in key.iter().filter(|column| !old.contains(column)) {
             add_to(&mut unnamed, &self.rows_where(&rows, column, |array, row| array.is_null(row)).await?);
         }

@@ -34,6 +34,7 @@ mod key_history;
 mod keyed;
 mod keyless;
 mod late;
+mod late_versions;
 mod lineage;
 mod location;
 mod migrate;
@@ -50,6 +51,7 @@ mod run;
 mod run_directory;
 mod schema_diff;
 mod shard;
+mod shared_keys;
 mod shared_rows;
 mod snapshots;
 mod sources;
@@ -57,6 +59,9 @@ mod stored_rows;
 mod substitutes;
 mod transitions;
 mod unexplained;
+mod version_events;
+mod versioned;
+mod versions;
 mod wait;
 
 use std::collections::BTreeSet;
@@ -128,9 +133,10 @@ pub struct Materializer {
 /// The delete format that is written, which differs from the configured one where the table cannot use that.
 pub fn effective_format(table: &Table, profile: &Profile) -> Result<DeleteFormat> {
     let fits_equality = !profile.key.is_empty()
+        && !profile.keeps_versions
         && table.columns()?.iter().all(|column| !profile.key.contains(&column.name) || can_identify(&column.kind));
     Ok(match profile.deletes {
-        // An equality delete cannot remove one of two equal rows, nor name a float.
+        // An equality delete cannot remove one of two equal rows or of a key's versions, nor name a float.
         DeleteFormat::Equality if !fits_equality => DeleteFormat::Rewrite,
         // Someone has upgraded the table meanwhile.
         DeleteFormat::Position if table.is_version_3() => DeleteFormat::Vector,

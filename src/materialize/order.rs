@@ -65,6 +65,8 @@ impl Barrier {
 #[derive(Clone, Copy)]
 pub enum Hashes<'a> {
     Keys(&'a [Key]),
+    /// The keys of a history table, in which truncates count as events, and so does all that came before them.
+    Versions(&'a [Key]),
     Rows(&'a [Key]),
 }
 
@@ -147,7 +149,8 @@ fn select_of_source(
     mut before: FoldMemory,
     has_rows: bool,
 ) -> Selected {
-    let (memory, has_key) = (before.clone(), matches!(hashes, Hashes::Keys(_)));
+    let (memory, has_key) = (before.clone(), !matches!(hashes, Hashes::Rows(_)));
+    let keeps_past = matches!(hashes, Hashes::Versions(_));
     before.early_deletes = Vec::new();
     let mut has_rows = has_rows || before.partitions.values().any(|mark| mark.newest != SourceOrder::EARLIEST);
     let (kept, replayed_deletes, barriers) = Default::default();
@@ -173,7 +176,7 @@ fn select_of_source(
         };
         let is_replay = match hashes {
             Hashes::Rows(rows) => is_replay(event, Some(rows[at]), mark) && Safeguard::ReplayDetection.holds(),
-            Hashes::Keys(_) => {
+            Hashes::Keys(_) | Hashes::Versions(_) => {
                 (mark.newest, mark.run) = (mark.newest.newer_of(source_order), event.run.or(mark.run));
                 false
             }
@@ -181,10 +184,13 @@ fn select_of_source(
         let is_known_truncate = event.op == Op::Truncate
             && source_order.position.is_some()
             && selected.memory.truncate == Some(source_order);
-        if is_replay || is_known_truncate || is_superseded(event, &selected.memory, has_key) {
+        if is_replay || is_known_truncate {
             continue;
         }
-        if event.op == Op::Truncate {
+        if is_superseded(event, &selected.memory, has_key) {
+            selected.events.extend(keeps_past.then_some(at));
+        } else if event.op == Op::Truncate {
+            selected.events.extend(keeps_past.then_some(at));
             selected.memory.truncate = Some(source_order);
             selected.barriers.push(Barrier::at(event));
             if let Some(snapshot) =
@@ -196,7 +202,7 @@ fn select_of_source(
             selected.events.push(at);
         }
     }
-    if !selected.barriers.is_empty() {
+    if !selected.barriers.is_empty() && !keeps_past {
         let mut kept = std::mem::take(&mut selected.events);
         kept.retain(|at| selected.survives(&events[*at]));
         selected.events = kept;
@@ -225,7 +231,10 @@ fn drop_idle_tombstones(
         marks.map(|(partition, mark)| (*partition, mark.deleted)).collect();
     by_offset.sort_by_key(|at| (events[*at].at.partition, events[*at].offset));
     by_offset.retain(|at| {
-        let (event, key) = (&events[*at], if let Hashes::Keys(keys) = hashes { Some(keys[*at]) } else { None });
+        let (event, key) = (
+            &events[*at],
+            if let Hashes::Keys(keys) | Hashes::Versions(keys) = hashes { Some(keys[*at]) } else { None },
+        );
         let before = std::mem::replace(
             last_deleted.entry(event.at.partition).or_default(),
             key.filter(|_| event.op == Op::Delete),

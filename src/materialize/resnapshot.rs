@@ -15,7 +15,7 @@ use super::replays::Replays;
 use super::round::{Draft, Round};
 use super::{snapshots, sources};
 use crate::change::time::format_millis;
-use crate::change::{Cause, Event, Key, Op, SnapshotMemory, TopicPartition};
+use crate::change::{Cause, Event, Flag, Key, Op, SnapshotMemory, TopicPartition};
 use crate::changelog::{Batch, Projection, Reader, Window};
 use crate::config::{DELETED_COLUMN, Resnapshot};
 use crate::error::Result;
@@ -45,7 +45,9 @@ impl<'a> Round<'a> {
             self.identity.hash_row(&window.batches[0])
         };
         let history = self.history(sources::topic_of(name));
-        let is_own = |event: &Event| history.has_applied(event) && *sources::name_of(self.memory, event) == *name;
+        let is_own = |event: &Event| {
+            history.has_applied(event) && !event.has(Flag::LeftOut) && *sources::name_of(self.memory, event) == *name
+        };
         let own = hashes.into_iter().enumerate().filter(|(at, _)| is_own(&window.events[*at])).collect();
         Ok(Some((window, own)))
     }
@@ -157,7 +159,10 @@ impl<'a> Round<'a> {
         Some(answer)
     }
 
-    async fn delete(&mut self, rows: Touched) -> Result<()> {
+    async fn delete(&mut self, rows: Touched, snapshot: &SnapshotMemory) -> Result<()> {
+        if self.profile.keeps_versions {
+            return self.close_versions(rows, snapshot.source_order.ts_ms).await;
+        }
         let Some(at) =
             self.columns.iter().position(|column| self.settings.soft_deletes && column.name == DELETED_COLUMN)
         else {
@@ -179,7 +184,7 @@ impl<'a> Round<'a> {
             self.staged.doubts.remove(|doubt| doubt.cause == Cause::MissingRows && doubt.source == *name);
         let pending = snapshot;
         snapshot.is_pending = false;
-        if snapshot.has_broken_off() {
+        if snapshot.has_broken_off() || self.shares_keys() {
             snapshot.keeps_older = true;
         } else if snapshot.first.is_none_or(|(partition, offset, _)| {
             start.passed(&TopicPartition::new(sources::topic_of(name), partition), offset)
@@ -197,13 +202,16 @@ impl<'a> Round<'a> {
             for (_, rows) in self.staged.doubts.of_rows().filter(|(doubt, _)| doubt.cause == Cause::KeyChanged) {
                 doubts::add_to(&mut unnamed, &doubts::split_off(&mut missing, rows));
             }
-            self.stage(Draft { deleted: unnamed, ..Draft::default() }).await?;
+            match self.profile.keeps_versions {
+                true => self.close_versions(unnamed, snapshot.source_order.ts_ms).await?,
+                false => _ = self.stage(Draft { deleted: unnamed, ..Draft::default() }).await?,
+            }
             let count = doubts::count(&missing);
             match self.answer_for(name, &pending, count > 0) {
                 Some(Resnapshot::Replace) => {
                     tracing::info!(table = %self.table.name, "table {}: deleting what the snapshot of {time} lacks: {count} of its rows", self.table.name);
                     snapshot.keeps_older = false;
-                    self.delete(missing).await?;
+                    self.delete(missing, &snapshot).await?;
                 }
                 Some(Resnapshot::Merge) => self.staged.losses.push((Cause::MissingRows, count)),
                 None if count > 0 => {

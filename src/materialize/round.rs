@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use hashbrown::HashMap;
+
 use super::answers::Answer;
 use super::deletes::Touched;
 use super::doubts::{self, Doubt, Doubts};
@@ -133,6 +135,16 @@ impl<'a> Round<'a> {
 
     pub fn context(&self) -> Context<'a> {
         Context { schemas: self.schemas, settings: self.settings, key: &self.profile.key }
+    }
+
+    pub fn places_by_name(&self) -> HashMap<&'a str, usize> {
+        let mut by_name: HashMap<&str, usize> =
+            self.columns.iter().enumerate().map(|(at, column)| (column.name.as_str(), at)).collect();
+        // Events name the columns that they lack as those were called then.
+        by_name.extend(self.settings.renamed.iter().filter_map(|(old, new)| {
+            Some((old.as_str(), self.columns.iter().position(|column| column.name == *new)?))
+        }));
+        by_name
     }
 
     pub fn has_rows(&self) -> bool {

@@ -7,7 +7,7 @@ use super::doubts::split_off;
 use super::round::{Draft, Round};
 use super::sources;
 use crate::changelog::rows::source_table;
-use crate::config::{DELETED_COLUMN, MetadataColumn, SOURCE_TABLE_COLUMN};
+use crate::config::{DELETED_COLUMN, MetadataColumn, SOURCE_TABLE_COLUMN, VALID_TO};
 use crate::error::Result;
 use crate::table::{FileReader, LiveFile, Selection, TableWriter, rewrite};
 
@@ -62,15 +62,23 @@ impl Round<'_> {
         }
     }
 
-    /// The same without the soft-deleted ones, which the source no longer has.
+    /// The same without those that the source no longer has: soft-deleted ones, and earlier versions.
     pub async fn current_rows_of(&mut self, name: &str) -> Result<Touched> {
         let mut rows = self.rows_of(name).await?;
+        rows = self.without_past_versions(rows).await?;
         if self.settings.soft_deletes {
             let is_set = |array: &dyn Array, row| array.is_valid(row) && array.as_boolean().value(row);
             let deleted = self.rows_where(&rows, DELETED_COLUMN, is_set).await?;
             split_off(&mut rows, &deleted);
         }
         Ok(rows)
+    }
+
+    pub async fn without_past_versions(&mut self, rows: Touched) -> Result<Touched> {
+        match self.profile.keeps_versions {
+            true => self.rows_where(&rows, VALID_TO, |array, row| array.is_null(row)).await,
+            false => Ok(rows),
+        }
     }
 
     /// Stages copies of `rows` in their place. A copy of a row that is in doubt is in doubt too.

@@ -1,4 +1,5 @@
-//! Makes sure, before a table stores rows, that a misspelt name has not let an excluded column through.
+//! Makes sure, before a table stores rows, that no misspelt name has let an excluded or masked column through, or
+//! given an expression nulls.
 //!
 //! A name may be right although the records in hand lack it: the column may be another table's, or a later one. So
 //! what is missing there is looked for at both ends of the topics.
@@ -45,8 +46,35 @@ pub struct Storing<'a> {
     pub batches: &'a [ChangeBatch],
     /// The columns that its records have had.
     pub seen: BTreeSet<String>,
-    /// The excluded names that were found before.
+    /// The names that were found before.
     pub checked: BTreeSet<String>,
+}
+
+/// A column that a setting names.
+struct Named<'a> {
+    setting: &'static str,
+    name: &'a str,
+    /// Whether it must be this table's, and not just some table's.
+    is_own: bool,
+}
+
+fn named_columns(settings: &TableSettings) -> Vec<Named<'_>> {
+    let (excluded, shaping, mut named) = (&settings.exclude, &settings.shaping, Vec::new());
+    for (names, is_own) in [(&excluded.of_table, true), (&excluded.of_defaults, false)] {
+        named.extend(names.iter().map(|name| Named { setting: "exclude", name, is_own }));
+    }
+    for name in shaping.masks.keys().filter(|name| !shaping.computed.contains_key(*name)) {
+        let is_default = |own: &String| settings.renamed.get(own).unwrap_or(own) == name;
+        named.push(Named { setting: "mask", name, is_own: !excluded.masks_of_defaults.iter().any(is_default) });
+    }
+    let of_filter = shaping.filter.iter().map(|filter| ("where", filter));
+    for (setting, expression) in of_filter.chain(shaping.computed.values().map(|own| ("compute", own))) {
+        named.extend(expression.columns.iter().map(|name| Named { setting, name, is_own: true }));
+    }
+    // A layout's steps can make the field, and a Kafka Connect sink passes over records without it.
+    let route = shaping.route.as_ref().filter(|_| settings.layout.is_none());
+    named.extend(route.map(|route| Named { setting: "routing.field", name: route.column(), is_own: true }));
+    named
 }
 
 fn loosely(name: &str) -> String {
@@ -71,19 +99,24 @@ impl ExclusionCheck {
         })
     }
 
-    /// Returns the excluded names that it has newly found among the source's columns.
+    /// Returns the names that it has newly found among the source's columns.
     pub async fn check(&self, table: &Storing<'_>, topics: &Topics) -> Result<BTreeSet<String>> {
         let columns = table.batches.iter().flat_map(|batch| &batch.columns).map(|column| column.name.as_str());
         let columns = Vec::from_iter(columns.collect::<BTreeSet<_>>());
         self.check_awaited(table.name, &columns, topics)?;
-        let (excluded, mut found) = (&table.settings.exclude, BTreeSet::new());
-        let named = excluded.of_table.iter().map(|name| (name, true));
-        for (name, is_own) in named.chain(excluded.of_defaults.iter().map(|name| (name, false))) {
-            let is_seen = table.seen.contains(name);
+        let mut found = BTreeSet::new();
+        for Named { setting, name, is_own } in named_columns(table.settings) {
+            let is_seen = table.seen.contains(name) || (setting != "exclude" && columns.contains(&name));
+            let (mend, otherwise) = match setting {
+                "exclude" => (
+                    format!("exclude that, or move {name:?} to `exclude_if_present` to keep it"),
+                    ", or move it to `exclude_if_present` if the column may be missing",
+                ),
+                _ => ("names are case-sensitive".to_owned(), ""),
+            };
             if let Some(column) = columns.iter().find(|column| !is_seen && loosely(column) == loosely(name)) {
                 return Err(Error::bad_setting(format!(
-                    "`exclude` names {name:?}, and its column is spelt {column:?}; exclude that, or move {name:?} to \
-                     `exclude_if_present` to keep it"
+                    "`{setting}` names {name:?}, and its column is spelt {column:?}; {mend}"
                 )));
             }
             // Tombstones and truncates say nothing of the row's columns.
@@ -96,19 +129,18 @@ impl ExclusionCheck {
                 let hint = nearest(name, columns.iter().copied()).map(|near| format!(" (did you mean {near:?}?)"));
                 let place = if is_own { "its records" } else { "any topic" };
                 let message = format!(
-                    "`exclude` names {name:?}, which is no top-level column of {place}{}; mend the name, or move it to \
-                     `exclude_if_present` if the column may be missing",
+                    "`{setting}` names {name:?}, which is no top-level column of {place}{}; mend the name{otherwise}",
                     hint.unwrap_or_default()
                 );
                 return Err(Error::new(self.undecided, message));
             }
-            found.insert(name.clone());
+            found.insert(name.to_owned());
         }
         Ok(found)
     }
 
     fn check_awaited(&self, table: &TableName, columns: &[&str], topics: &Topics) -> Result<()> {
-        let is_fed = |name: &TableName| topics.keys().any(|topic| self.config.table_for(topic) == *name);
+        let is_fed = |name: &TableName| topics.keys().any(|topic| self.config.tables_for(topic).contains(name));
         let is_suspect = |name: &&TableName| self.config.may_be_meant_for(name, table, columns) && !is_fed(name);
         let Some(unfed) = self.awaited.iter().find(is_suspect) else { return Ok(()) };
         let cause = self.config.unfed_error(unfed, std::slice::from_ref(table));
@@ -118,16 +150,17 @@ impl ExclusionCheck {
     async fn is_in_samples(&self, column: &str, table: &Storing<'_>, is_own: bool, topics: &Topics) -> Result<bool> {
         let mut samples = self.samples.lock().await;
         for (name, topic) in topics {
-            let target = self.config.table_for(name);
-            if is_own && target != *table.name {
+            let targets = self.config.tables_for(name);
+            let is_on_demand = table.settings.shaping.route.is_some() && self.config.routes_table() == targets.first();
+            let feeds_it = targets.contains(table.name) || is_on_demand;
+            if is_own && !feeds_it {
                 continue;
             }
             let is_current = |sample: &Sample| {
                 sample.columns.contains(column) || sample.topic == *topic || sample.at.elapsed() < SAMPLE_LIFE
             };
             if !samples.get(name).is_some_and(is_current) {
-                let settings =
-                    if target == *table.name { table.settings.clone() } else { self.config.settings_of(&target) };
+                let settings = if feeds_it { table.settings.clone() } else { self.config.settings_of(&targets[0]) };
                 let columns = self.columns_of(name, topic, settings).await?;
                 samples.insert(name.clone(), Sample { at: Instant::now(), topic: topic.clone(), columns });
             }

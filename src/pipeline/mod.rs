@@ -14,6 +14,7 @@ mod group;
 mod ingest;
 mod maintain;
 mod materialize;
+mod on_demand;
 mod process;
 mod progress;
 mod publish;

@@ -28,7 +28,7 @@ impl Process {
     /// Whether this process moves, maintains and publishes the group's tables. The transaction topic decides, once it is there.
     pub fn owns_group(&self, group: &Arc<str>) -> bool {
         let view = self.view();
-        let first_table = || view.topics.keys().find(|topic| self.config.group_of_topic(topic) == Some(group));
+        let first_table = || view.topics.keys().find(|topic| self.config.groups_of_topic(topic).contains(&group));
         let topic = view.topics.get_key_value(group).map(|(name, _)| name).or_else(first_table);
         topic.is_some_and(|topic| view.owned.contains(&TopicPartition { topic: topic.clone(), partition: 0 }))
     }

@@ -36,12 +36,17 @@ pub struct TableRun {
 impl TableRun {
     pub fn new(process: Arc<Process>, name: TableName, targets: Option<Offsets>) -> Self {
         let group =
-            process.router.topics_of(&name).iter().find_map(|topic| process.config.group_of_topic(topic).cloned());
+            process.router.topics_of(&name).iter().find_map(|topic| process.config.group_of(&name, topic).cloned());
         Self { stop: process.shutdown.child_token(), group, process, name, targets, read: Mutex::default() }
     }
 
     pub fn topics(&self) -> BTreeSet<Arc<str>> {
         self.process.router.topics_of(&self.name)
+    }
+
+    /// The consumer group gets the offsets of the table that is furthest behind.
+    pub fn acknowledge(&self, offsets: &Offsets) {
+        self.process.source.acknowledge(self.process.router.least_stored(&self.name, offsets));
     }
 
     /// How many offsets of this process's partitions are not read yet.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +15,7 @@ use super::channels::Control;
 use super::exclusions::ExclusionCheck;
 use super::group::{Group, Member};
 use super::ingest::IngestServices;
+use super::on_demand::{Found, RouteWatcher};
 use super::process::Process;
 use super::progress;
 use super::routes::Router;
@@ -27,7 +29,7 @@ use crate::dead_letters::DeadLetters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{self, TableStates};
 use crate::publish::Mirrors;
-use crate::source::{Registry, Source};
+use crate::source::{Registry, Source, View};
 
 pub struct Pipeline {
     pub config: Arc<Config>,
@@ -66,8 +68,12 @@ impl Pipeline {
             records: AtomicU64::new(0),
         });
         let mirrors = Arc::new(Mirrors::new(config.clone()));
+        let first_view = source.view().borrow().clone();
         let (budget, router) = (Budget::new(&config), Router::default());
+        let (found, arrivals) = mpsc::unbounded_channel();
         let tables = Tables {
+            found,
+            first_view,
             process: Arc::new(Process { config, source, states, budget, router, shutdown }),
             clients: Arc::new(Clients { ingest, catalog, mirrors, has_new_dead_letters }),
             until_idle,
@@ -75,7 +81,7 @@ impl Pipeline {
             groups: BTreeMap::new(),
             tasks: JoinSet::new(),
         };
-        tables.run().await
+        tables.run(arrivals).await
     }
 }
 
@@ -84,22 +90,27 @@ struct Tables {
     process: Arc<Process>,
     clients: Arc<Clients>,
     until_idle: bool,
+    /// A run that is meant to end goes as far as this, also for a table that it finds later.
+    first_view: Arc<View>,
     runs: Vec<Arc<TableRun>>,
     /// By their transaction topics. A table's task outlasts its group's.
     groups: BTreeMap<Arc<str>, Arc<Group>>,
     tasks: JoinSet<(TableName, Result<()>)>,
+    /// For the tables that are made on demand.
+    found: mpsc::UnboundedSender<Vec<Found>>,
 }
 
 impl Tables {
-    async fn run(mut self) -> Result<()> {
+    async fn run(mut self, mut found: mpsc::UnboundedReceiver<Vec<Found>>) -> Result<()> {
         let (process, mut meter, mut tick) = (self.process.clone(), progress::Meter::default(), 0_u64);
         let (mut view, mut ticks) = (process.source.view(), tokio::time::interval(Duration::from_millis(500)));
-        self.start_new();
-        while !self.tasks.is_empty() || self.awaits_topics() {
+        self.start_new(Vec::new());
+        while !self.tasks.is_empty() || !found.is_empty() || self.awaits_topics() {
             tokio::select! {
                 biased;
+                Some(tables) = found.recv() => self.start_new(tables),
                 Some(ended) = self.tasks.join_next() => if let (name, Err(error)) = ended? { process.states.stop(&name, error) },
-                Ok(()) = view.changed(), if !self.until_idle && !process.shutdown.is_cancelled() => self.start_new(),
+                Ok(()) = view.changed(), if !self.until_idle && !process.shutdown.is_cancelled() => self.start_new(Vec::new()),
                 _ = ticks.tick() => {
                     let lag = self.runs.iter().map(|run| run.lag()).sum();
                     observe::progress_line(meter.line(self.clients.ingest.records.load(Relaxed), lag));
@@ -118,15 +129,16 @@ impl Tables {
     /// Whether a topic may still appear: a pattern can always match a new one, and a list can name one that is missing.
     fn awaits_topics(&self) -> bool {
         let (config, view) = (&self.process.config, self.process.view());
-        let has_all = config.kafka.topics_regex.is_none()
+        let has_all = !config.has_patterns()
             && !self.runs.is_empty()
             && config.listed_topics().iter().all(|topic| view.topics.contains_key(topic.as_str()));
         !self.until_idle && !self.process.shutdown.is_cancelled() && !has_all
     }
 
-    fn start_new(&mut self) {
-        let (process, view, mut new_groups) = (&self.process, self.process.view(), Vec::new());
-        for name in process.router.add(&process.config, view.topics.keys()) {
+    fn start_new(&mut self, found: Vec<Found>) {
+        let (process, mut new_groups) = (&self.process, Vec::new());
+        let view = if self.until_idle { self.first_view.clone() } else { process.view() };
+        for name in process.router.add(&process.config, view.topics.keys(), found) {
             let settings = process.config.settings_of(&name);
             if let Some((format, reason)) = settings.deletes.zip(settings.deletes_reason.as_ref()) {
                 tracing::info!(table = %name, "table {name}: `readers` picks {format} deletes, since {reason}");
@@ -147,6 +159,12 @@ impl Tables {
                 signals.group_ended = Some(group.has_ended.clone());
                 let member = Member::new(run.clone(), signals.channels.clone(), signals.ingested.clone());
                 group.arrivals.lock().unwrap_or_else(PoisonError::into_inner).push(member);
+            }
+            if process.config.routes_table() == Some(&name) {
+                let (channels, catalog) = (signals.channels.clone(), self.clients.catalog.clone());
+                let watcher = RouteWatcher { run: run.clone(), channels, catalog, found: self.found.clone() };
+                let (name, work) = (name.clone(), crate::cpu::spawn(watcher.run_until(signals.ingested.clone())));
+                self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
             }
             let work = crate::cpu::spawn(run_table(run, self.clients.clone(), signals));
             self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });

@@ -4,7 +4,7 @@ use arrow::array::ArrayRef;
 
 use super::status::offsets_text;
 use super::time_travel::state_at;
-use crate::change::{Column, Event, Op, RecordFormat};
+use crate::change::{Column, Event, Flag, Op, RecordFormat};
 use crate::changelog::rows::{metadata_array, metadata_type};
 use crate::changelog::{self, Batch, Projection, Reader};
 use crate::config::MetadataColumn;
@@ -28,6 +28,7 @@ pub struct ChangeFeed {
     from: State,
     to: State,
     record_format: RecordFormat,
+    has_key: bool,
     row_columns: Vec<Column>,
 }
 
@@ -55,7 +56,7 @@ impl ChangeFeed {
         let (mut row_columns, stored) = (changelog::row_columns(&log)?, &table.settings().metadata_columns);
         row_columns
             .retain(|column| !FACTS.iter().any(|fact| stored.contains(fact) && fact.column_name() == column.name));
-        Ok(Self { log, from, to, record_format: profile.records, row_columns })
+        Ok(Self { log, from, to, record_format: profile.records, has_key: !profile.key.is_empty(), row_columns })
     }
 
     pub fn columns(&self) -> Vec<Column> {
@@ -68,6 +69,8 @@ impl ChangeFeed {
         // An envelope's tombstone only repeats its delete.
         (event.op != Op::Tombstone || self.record_format != RecordFormat::Envelope)
             && event.op != Op::Skipped
+            && !event.is_erased()
+            && (!event.has(Flag::LeftOut) || (self.has_key && event.op == Op::Update))
             && !self.from.offsets.passed(&event.at, event.offset)
             && self.to.offsets.passed(&event.at, event.offset)
     }
@@ -79,9 +82,14 @@ impl ChangeFeed {
         let mut files = changelog::files_in_order(&self.log).await?;
         files.retain(|file| file.sequence > applied);
         let mut reader = Reader::new(&self.log, projection, files).await?;
-        while let Some(Batch { events, arrays: row, .. }) = reader.next().await? {
+        while let Some(Batch { mut events, arrays: row, .. }) = reader.next().await? {
+            let wanted: Vec<usize> = (0..events.len()).filter(|at| self.is_wanted(&events[*at])).collect();
+            // An update whose row is not the table's deletes it, if it was.
+            for event in events.iter_mut().filter(|event| event.has(Flag::LeftOut)) {
+                event.op = Op::Delete;
+            }
             let arrays: Vec<_> = FACTS.iter().map(|fact| metadata_array(*fact, &events)).chain(row).collect();
-            for (at, _) in events.iter().enumerate().filter(|(_, event)| self.is_wanted(event)) {
+            for at in wanted {
                 visit(&arrays, at)?;
             }
         }

@@ -15,15 +15,21 @@ use crate::table::profile::Profile;
 /// The table that a user has named, by its own name or by its topic's.
 pub async fn find_table(config: &Config, text: &str) -> Result<Table> {
     let catalog = catalog::connect(config, Access::Existing).await?;
-    let by_topic = (config.table_for(text), true);
-    for (name, is_by_topic) in TableName::parse(text).map(|name| (name, false)).into_iter().chain([by_topic]) {
+    // A topic's name stands for its table only where it has just one.
+    let by_topic = config.tables_for(text).into_iter().map(|name| (name, true)).collect::<Vec<_>>();
+    let by_topic = if by_topic.len() == 1 { by_topic } else { Vec::new() };
+    for (name, is_by_topic) in TableName::parse(text).map(|name| (name, false)).into_iter().chain(by_topic) {
         let Some(table) = Table::load(&catalog, &name, &config.settings_of(&name)).await? else { continue };
         let topics = Profile::of(table.metadata())?.map(|profile| profile.topics).unwrap_or_default();
         // A template can give one table for any text, a mistyped name too.
         if is_by_topic && !topics.contains(text) {
             continue;
         }
-        return match config.tables.keys().find(|own| **own != name && topics.contains(&own.to_string())) {
+        return match config
+            .tables
+            .keys()
+            .find(|own| **own != name && topics.contains(&own.to_string()) && config.unfed_tables(&[]).contains(own))
+        {
             Some(misplaced) => Err(config.unfed_error(misplaced, &[name])),
             None => Ok(table),
         };
@@ -73,7 +79,7 @@ pub async fn load_all<T>(
     let is_frazils = |name: &TableName| {
         let text = name.to_string();
         config.tables.contains_key(name)
-            || config.listed_topics().iter().any(|topic| config.table_for(topic) == *name)
+            || config.listed_topics().iter().any(|topic| config.tables_for(topic).contains(name))
             || reports.iter().any(|report| report.table == text)
             || internal.iter().any(|own| own.table.rsplit_once('_').is_some_and(|(main, _)| main == portable(&text)))
     };

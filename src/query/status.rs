@@ -120,7 +120,7 @@ impl Digest {
         let stored = TableStatus {
             name: table.name.to_string(),
             topics: profile.topics.iter().cloned().collect(),
-            mode: profile.mode.name(),
+            mode: profile.mode_name(),
             deletes: profile.deletes.to_string(),
             metadata_location: table.loaded().location.clone(),
             changelog: (profile.mode == Mode::Upsert).then(|| changelog::name_of(table).to_string()),

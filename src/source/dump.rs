@@ -17,12 +17,13 @@ use tokio::sync::watch;
 use super::dump_line::{Place, describe, push_record};
 use super::dump_scan::{Found, Positioned, scan};
 use super::fetch::Command;
-use super::inbox::{Outbox, Reading};
+use super::inbox::Outbox;
+use super::readings::Readings;
 use super::usual_line::{Head, Unescaper};
 use super::view::{Topic, View};
 use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, PackedRecords, Records, TopicPartition};
-use crate::config::{Config, Start, nearest};
+use crate::config::{Config, Start, TableName, nearest};
 use crate::error::{Error, Result};
 
 /// One record's line in the file.
@@ -85,8 +86,8 @@ pub struct DumpSource {
     indexed: Arc<Indexed>,
     view: watch::Sender<Arc<View>>,
     commands: mpsc::Sender<Command>,
-    /// The first offset at or after the time that a table's `start` names.
-    timed_starts: Offsets,
+    /// The first offsets at or after each time that a table's `start` names.
+    timed_starts: BTreeMap<i64, Offsets>,
     /// Why the dump was not read to its end. The lines before that are delivered.
     pub flaw: Option<Error>,
 }
@@ -95,11 +96,11 @@ type Numbers = HashMap<i32, u32>;
 
 #[derive(Default)]
 struct FirstPass {
-    /// Each partition's number in `partitions`; none for a topic that is not wanted.
-    numbers: HashMap<String, Option<(Start, Numbers)>>,
+    /// The times at which its tables start, and each partition's number in `partitions`; none for a topic that is not wanted.
+    numbers: HashMap<String, Option<(Vec<i64>, Numbers)>>,
     /// Each with the range of its offsets, and those that it has.
     partitions: Vec<(TopicPartition, Range<Offset>, RoaringTreemap)>,
-    timed_starts: Offsets,
+    timed_starts: BTreeMap<i64, Offsets>,
 }
 
 impl FirstPass {
@@ -108,10 +109,14 @@ impl FirstPass {
         let (topic, offset) = (&*found.at.topic, found.offset);
         if !self.numbers.contains_key(topic) {
             config.report_missing_route(topic);
-            let start = config.settings_of(&config.table_for(topic)).start.unwrap_or_default();
-            self.numbers.insert(topic.to_owned(), config.wants_from_dump(topic).then(|| (start, HashMap::new())));
+            let time_ms = |table: &TableName| match config.settings_of(table).start {
+                Some(Start::TimeMs(ms)) => Some(ms),
+                _ => None,
+            };
+            let times = config.tables_for(topic).iter().filter_map(time_ms).collect();
+            self.numbers.insert(topic.to_owned(), config.wants_from_dump(topic).then(|| (times, HashMap::new())));
         }
-        let Some(Some((start, numbers))) = self.numbers.get_mut(topic) else { return Ok(None) };
+        let Some(Some((times, numbers))) = self.numbers.get_mut(topic) else { return Ok(None) };
         let number = *numbers.entry(found.at.partition).or_insert_with(|| {
             self.partitions.push((found.at.clone(), offset..offset, RoaringTreemap::new()));
             self.partitions.len() as u32 - 1
@@ -127,9 +132,9 @@ impl FirstPass {
         }
         seen.insert(offset.cast_unsigned());
         held.end = offset + 1;
-        if matches!(start, Start::TimeMs(ms) if found.timestamp_ms >= Some(*ms)) && self.timed_starts.get(at).is_none()
-        {
-            self.timed_starts.set(at, offset);
+        for ms in times.iter().filter(|ms| found.timestamp_ms >= Some(**ms)) {
+            let starts = self.timed_starts.entry(*ms).or_default();
+            starts.set(at, starts.get(at).unwrap_or(offset));
         }
         Ok(Some(number))
     }
@@ -213,7 +218,7 @@ fn check_topics<'a>(config: &Config, view: &View, all: impl Iterator<Item = &'a 
     if view.topics.is_empty() && config.kafka.exclude_topics_regex.is_some() {
         return Err(Error::bad_setting("the dump has no topic that is asked for and outside `exclude_topics_regex`"));
     }
-    if view.topics.is_empty() && config.kafka.topics_regex.is_some() {
+    if view.topics.is_empty() && config.has_patterns() {
         return Err(Error::bad_setting("the dump has no topic whose whole name matches `topics_regex`"));
     }
     Ok(())
@@ -252,7 +257,7 @@ struct Replayer {
     name: String,
     requests: mpsc::Receiver<Command>,
     numbers: BTreeMap<TopicPartition, u32>,
-    readings: BTreeMap<u32, Reading>,
+    readings: BTreeMap<u32, Readings>,
     /// A table asked for records that the current pass may already have passed.
     rewind: bool,
 }
@@ -260,12 +265,18 @@ struct Replayer {
 impl Replayer {
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Read(reading) => {
-                self.readings.extend(self.numbers.get(&reading.at).map(|number| (*number, reading)));
-                self.rewind = true;
+            Command::Read(reading, _) => {
+                if let Some(number) = self.numbers.get(&reading.at) {
+                    self.readings.entry(*number).or_default().add(reading);
+                    self.rewind = true;
+                }
             }
-            Command::Stop(at) => _ = self.numbers.get(&at).map(|number| self.readings.remove(number)),
-            Command::Probed { .. } => {}
+            Command::Stop(at, outbox) => {
+                if let Some(readings) = self.numbers.get(&at).and_then(|number| self.readings.get_mut(number)) {
+                    readings.remove(&outbox);
+                }
+            }
+            Command::Probed(..) => {}
         }
     }
 
@@ -282,11 +293,11 @@ impl Replayer {
                 self.rewind = false;
                 if let Err(error) = self.pass(file, lines) {
                     let cause = Error::stop(format!("cannot read the dump {} again: {error}", self.name));
-                    for reading in std::mem::take(&mut self.readings).into_values() {
-                        reading.fail(cause.clone());
+                    for readings in self.readings.values_mut() {
+                        readings.fail_up_to(Some(Offset::MAX), &cause);
                     }
                 }
-                self.readings.values_mut().for_each(Reading::send);
+                self.readings.values_mut().for_each(Readings::send);
             }
         }
     }
@@ -302,7 +313,7 @@ impl Replayer {
                 let is_full = self
                     .readings
                     .get(&line.partition)
-                    .is_some_and(|reading| reading.outbox.is_full() || reading.outbox.are_all_full());
+                    .is_some_and(|readings| readings.is_full() || readings.are_all_full());
                 let command = if is_full {
                     self.requests.recv_timeout(Duration::from_millis(1)).ok()
                 } else {
@@ -317,7 +328,7 @@ impl Replayer {
             if self.rewind {
                 return Ok(());
             }
-            let Some(reading) = self.readings.get_mut(&line.partition).filter(|reading| reading.wants(line.offset))
+            let Some(readings) = self.readings.get_mut(&line.partition).filter(|readings| readings.wants(line.offset))
             else {
                 continue;
             };
@@ -329,28 +340,23 @@ impl Replayer {
                 position += u64::from(line.length);
             }
             let text = if position == line.start { &reader.buffer()[..line.length as usize] } else { &buffer };
-            let pushed = match Head::parse(text).map(|head| unescaper.push(&head, &mut reading.records)) {
+            let push = |records: &mut PackedRecords| match Head::parse(text).map(|head| unescaper.push(&head, records))
+            {
                 Some(Some(())) => Ok(()),
                 Some(None) => Place::parse(text)
                     .map_err(|error| describe(&error))
-                    .and_then(|_| push_record(text, line.offset, line.timestamp_ms, &mut reading.records)),
-                None => push_record(text, line.offset, line.timestamp_ms, &mut reading.records),
+                    .and_then(|_| push_record(text, line.offset, line.timestamp_ms, records)),
+                None => push_record(text, line.offset, line.timestamp_ms, records),
             };
-            match pushed {
-                Ok(()) => reading.reach(line.offset + 1),
-                Err(problem) => {
-                    let cause = Error::stop(format!(
-                        "{}, the line of {} offset {}: {problem}",
-                        self.name, reading.at, line.offset
-                    ));
-                    if let Some(reading) = self.readings.remove(&line.partition) {
-                        reading.fail(cause.clone());
-                    }
-                }
+            if let Err(problem) = readings.offer(line.offset, push) {
+                let at =
+                    self.numbers.iter().find(|(_, number)| **number == line.partition).map(|(at, _)| at.to_string());
+                let place = format!("the line of {} offset {}", at.unwrap_or_default(), line.offset);
+                readings.fail_up_to(Some(line.offset), &Error::stop(format!("{}, {place}: {problem}", self.name)));
             }
             unsent += line.length as usize;
             if unsent >= 8 << 20 {
-                self.readings.values_mut().for_each(Reading::send);
+                self.readings.values_mut().for_each(Readings::send);
                 unsent = 0;
             }
         }
@@ -365,11 +371,11 @@ impl Source for DumpSource {
     }
 
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox) {
-        let _ = self.commands.send(Command::Read(Reading::new(at.clone(), from, outbox.clone())));
+        let _ = self.commands.send(Command::read(at, from, outbox));
     }
 
-    fn stop(&self, at: &TopicPartition) {
-        let _ = self.commands.send(Command::Stop(at.clone()));
+    fn stop(&self, at: &TopicPartition, outbox: &Outbox) {
+        let _ = self.commands.send(Command::Stop(at.clone(), outbox.clone()));
     }
 
     fn acknowledge(&self, _: Offsets) {}
@@ -381,8 +387,10 @@ impl Source for DumpSource {
             Start::Group | Start::Connect => {
                 return Err(Error::bad_setting("start = \"group\" needs Kafka; a dump has no consumer group"));
             }
-            Start::Latest | Start::TimeMs(_) => {
-                ends.iter().map(|(at, end)| (at.clone(), self.timed_starts.get(&at).unwrap_or(end))).collect()
+            Start::Latest => ends,
+            Start::TimeMs(ms) => {
+                let first = |at: &TopicPartition| self.timed_starts.get(&ms)?.get(at);
+                ends.iter().map(|(at, end)| (at.clone(), first(&at).unwrap_or(end))).collect()
             }
         })
     }

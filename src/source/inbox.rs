@@ -4,20 +4,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 
-use crate::change::{Offset, PackedRecords, TopicPartition};
+use crate::change::{ChangeBatch, Offset, PackedRecords, TopicPartition};
 use crate::error::Error;
 
 /// A source sends a partition's records in pieces of about this size.
 pub const CHUNK_BYTES: usize = 256 << 10;
+
+/// Batches, each list with the fingerprint of the decoder that made it.
+pub type Decodings = Vec<(u64, Vec<ChangeBatch>)>;
 
 /// All records of a partition from `from` up to `to`. A table that has since asked for another offset drops it.
 pub struct Chunk {
     pub at: TopicPartition,
     pub from: Option<Offset>,
     pub to: Offset,
-    pub records: PackedRecords,
+    pub records: Arc<PackedRecords>,
+    /// For a chunk that several tables get: what they have decoded it to.
+    pub decoded: Option<Arc<Mutex<Decodings>>>,
 }
 
 pub enum Delivery {
@@ -75,6 +80,12 @@ pub struct Inbox {
     pub outbox: Outbox,
 }
 
+impl PartialEq for Outbox {
+    fn eq(&self, other: &Self) -> bool {
+        self.sender.same_channel(&other.sender)
+    }
+}
+
 impl Outbox {
     pub fn send(&self, delivery: Delivery) {
         let charge = Charge(delivery.bytes(), [self.own.clone(), self.all.clone()]);
@@ -125,48 +136,5 @@ impl Inbox {
         // The inbox holds a sender itself, so the channel never closes.
         let Some((delivery, _)) = self.receiver.recv().await else { return std::future::pending().await };
         delivery
-    }
-}
-
-/// A partition that is being read, and its records that are not sent yet.
-pub struct Reading {
-    pub at: TopicPartition,
-    pub outbox: Outbox,
-    sent_to: Option<Offset>,
-    /// The offset that comes next.
-    pub next: Option<Offset>,
-    pub records: PackedRecords,
-}
-
-impl Reading {
-    pub fn new(at: TopicPartition, from: Option<Offset>, outbox: Outbox) -> Self {
-        Self { at, outbox, sent_to: from, next: from, records: PackedRecords::default() }
-    }
-
-    pub fn wants(&self, offset: Offset) -> bool {
-        self.next <= Some(offset)
-    }
-
-    /// Notes that everything before `offset` is in `records`, or does not exist.
-    pub fn reach(&mut self, offset: Offset) {
-        self.next = self.next.max(Some(offset));
-        if self.records.memory_size() >= CHUNK_BYTES {
-            self.send();
-        }
-    }
-
-    pub fn send(&mut self) {
-        if self.next == self.sent_to {
-            // An idle partition frees its buffer.
-            self.records = PackedRecords::default();
-        } else if let Some(to) = self.next {
-            let from = self.sent_to.replace(to);
-            self.outbox.send(Delivery::Chunk(Chunk { at: self.at.clone(), from, to, records: self.records.take() }));
-        }
-    }
-
-    pub fn fail(mut self, cause: Error) {
-        self.send();
-        self.outbox.send(Delivery::Failed { at: self.at, from: self.next, cause });
     }
 }

@@ -32,7 +32,7 @@ pub async fn first_contact<T>(ends: bool, mut connect: impl AsyncFnMut() -> Resu
 
 /// The topics that the settings ask for, or why one that they name is not there.
 pub async fn find_topics(config: &Arc<Config>, cluster: &Arc<Cluster>) -> Result<(Topics, Option<String>)> {
-    if config.listed_topics().is_empty() && config.kafka.topics_regex.is_none() {
+    if config.listed_topics().is_empty() && !config.has_patterns() {
         return Err(Error::bad_setting(
             "no topics: pass --topics A,B or --topics-regex PATTERN, or set `kafka.topics`",
         ));

@@ -10,8 +10,9 @@ use rdkafka::consumer::Consumer;
 use tokio::sync::watch;
 
 use super::cluster::Cluster;
-use super::fetch::{Command, Fetcher, logical, next_event, plain_consumer, push_message};
-use super::inbox::{Outbox, Reading};
+use super::consumer::{logical, next_event, plain_consumer, push_message};
+use super::fetch::{Command, Fetcher};
+use super::inbox::Outbox;
 use super::view::{Topic, Topics, View};
 use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
@@ -227,11 +228,11 @@ impl Source for KafkaSource {
     }
 
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox) {
-        let _ = self.commands.send(Command::Read(Reading::new(at.clone(), from, outbox.clone())));
+        let _ = self.commands.send(Command::read(at, from, outbox));
     }
 
-    fn stop(&self, at: &TopicPartition) {
-        let _ = self.commands.send(Command::Stop(at.clone()));
+    fn stop(&self, at: &TopicPartition, outbox: &Outbox) {
+        let _ = self.commands.send(Command::Stop(at.clone(), outbox.clone()));
     }
 
     fn acknowledge(&self, offsets: Offsets) {

@@ -4,7 +4,9 @@
 //! that the caller asks for, in order, and without aborted or open transactions. The consumer group's offsets serve lag
 //! tools and a table's first `start`: exactly-once delivery never depends on them.
 
+mod assignment;
 mod cluster;
+mod consumer;
 mod dump;
 mod dump_line;
 mod dump_scan;
@@ -15,6 +17,7 @@ mod kafka;
 mod kafka_client;
 mod kafka_login;
 mod native;
+mod readings;
 mod registry;
 mod signal;
 mod usual_line;
@@ -27,13 +30,13 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 pub use self::cluster::{Cluster, observer, offsets_of, partition_list};
+pub use self::consumer::{next_event, plain_consumer};
 pub use self::dump::DumpSource;
-pub use self::fetch::{next_event, plain_consumer};
-#[cfg(test)]
-pub use self::inbox::Reading;
 pub use self::inbox::{Chunk, Delivery, Inbox, Outbox, Queued};
 pub use self::input::{Input, find_topics, first_contact};
 pub use self::kafka_client::{Context, KafkaClient, classify, is_about_the_group};
+#[cfg(test)]
+pub use self::readings::{Reading, Readings};
 pub use self::registry::Registry;
 pub use self::signal::request_snapshots;
 pub use self::view::{Topic, Topics, View};
@@ -58,9 +61,10 @@ pub trait Source: Sampler {
         None
     }
     fn view(&self) -> watch::Receiver<Arc<View>>;
-    /// Sends a partition's records to `outbox`, from an offset or from the earliest. It replaces any earlier request.
+    /// Sends a partition's records to `outbox`, from an offset or from the earliest. It replaces any earlier request
+    /// for that outbox.
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox);
-    fn stop(&self, at: &TopicPartition);
+    fn stop(&self, at: &TopicPartition, outbox: &Outbox);
     /// Commits offsets to the consumer group, only so that lag tools show how far the tables are.
     fn acknowledge(&self, offsets: Offsets);
     /// Where a table that has no offsets begins. Partitions that are not listed begin at their earliest.

@@ -54,6 +54,12 @@ fn create_directory_of(path: &Path) -> io::Result<()> {
     sync_directory_of(directory)
 }
 
+/// Whether the file is one that a write to local disk had begun, under the name that `tempfile` gives it.
+pub fn is_unfinished(uri: &str) -> bool {
+    let name = uri.strip_prefix("file://").and_then(|path| path.rsplit_once("/.tmp")).map(|(_, rest)| rest);
+    name.is_some_and(|rest| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+}
+
 /// A synced file beside `path`, under a hidden name that goes when it is dropped.
 fn stage(path: &Path, mut content: impl Read) -> io::Result<TempPath> {
     create_directory_of(path)?;

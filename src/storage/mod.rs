@@ -27,6 +27,7 @@ pub use self::aws::{AwsSigner, aws_endpoint};
 use self::cloud::CloudStore;
 pub use self::google::GoogleTokens;
 use self::local::LocalStore;
+pub use self::local::is_unfinished;
 pub use self::recent::RecentFiles;
 pub use self::remote_signing::asks_for_remote_signing;
 use self::store::copy_through;

@@ -15,7 +15,7 @@ use crate::change::{
     Column, ColumnType, Event, Key, Offset, Offsets, Op, Position, RecordFormat, SourceOrder, TopicPartition, hash_keys,
 };
 use crate::changelog::{self, Batch, Projection, Reader, internal_name};
-use crate::config::TableName;
+use crate::config::{TableName, VALID_TO};
 use crate::error::{Error, Result};
 use crate::table::profile::Profile;
 use crate::table::{Contents, Edit, Entry, FileReader, NewFile, Selection, Table, TableWriter};
@@ -217,12 +217,19 @@ impl<'a> PositionWriter<'a> {
 pub async fn store(main: &Table, changelog: &Table, files: Vec<Arc<Entry>>, budget_bytes: usize) -> Result<Offsets> {
     let (profile, mut key, cut) = (Profile::of(main.metadata())?, main.columns()?, main.state()?.offsets);
     key.retain(|column| profile.as_ref().is_some_and(|profile| profile.key.contains(&column.name)));
+    let versions =
+        main.columns()?.into_iter().filter(|column| main.settings().keeps_versions && column.name == VALID_TO);
+    // As the materializer hashes an event's key.
+    key.extend(versions);
+    key.sort_by_key(|column| main.schema().as_struct().fields().iter().position(|field| field.name == column.name));
     let (projection, mut ends) = (Projection::new(changelog, &key)?, Offsets::default());
     let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
     // An envelope's tombstone has no place in the source's order, and its delete has done its work.
     let is_envelope = profile.is_some_and(|profile| profile.records == RecordFormat::Envelope);
     let counts = |event: &Event| {
-        let has_no_place = matches!(event.op, Op::Truncate | Op::Skipped) || (is_envelope && event.op == Op::Tombstone);
+        let has_no_place = matches!(event.op, Op::Truncate | Op::Skipped)
+            || (is_envelope && event.op == Op::Tombstone)
+            || event.is_erased();
         !key.is_empty() && !has_no_place && cut.passed(&event.at, event.offset)
     };
     let mut reader = Reader::new(changelog, projection, files).await?;

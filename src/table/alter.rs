@@ -76,13 +76,13 @@ pub fn check_version(columns: &[Column], is_version_3: bool) -> Result<()> {
 }
 
 impl Table {
-    /// `nullable` says which columns are about to get nulls: those stop being required.
-    pub async fn alter(
-        &mut self,
+    /// The schema that `alter` would give the table.
+    pub fn schema_for(
+        &self,
         evolution: &Evolution,
         settings: &TableSettings,
         nullable: &(dyn Fn(&str) -> bool + Sync),
-    ) -> Result<Altered> {
+    ) -> Result<Schema> {
         check_version(&evolution.columns, self.is_version_3())?;
         let renamed = |name: &String| {
             if self.schema().field_by_name(name).is_some() {
@@ -110,7 +110,17 @@ impl Table {
             &required,
             &identifiers,
         )?;
-        self.check_layout_survives(&schema)?;
+        self.check_layout_survives(&schema).map(|()| schema)
+    }
+
+    /// `nullable` says which columns are about to get nulls: those stop being required.
+    pub async fn alter(
+        &mut self,
+        evolution: &Evolution,
+        settings: &TableSettings,
+        nullable: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<Altered> {
+        let schema = self.schema_for(evolution, settings, nullable)?;
         let before = self.columns()?;
         let altered = match evolution.rewrites && self.head().is_some() {
             true => self.rewrite_as(schema, evolution, settings).await?,

@@ -131,6 +131,7 @@ pub async fn write_vectors(table: &Table, deletes: &[Positions<'_>]) -> Result<V
             file: file.build().map_err(Error::stop)?,
             spec_id: data.partition_key.spec_id,
             started_ms,
+            generation: table.generation(),
             sequence: None,
         })
     };

@@ -13,6 +13,8 @@ pub struct NewFile {
     pub file: DataFile,
     pub spec_id: i32,
     pub started_ms: i64,
+    /// The table's when the file was begun.
+    pub generation: u32,
     /// The data sequence number, where it is not the commit's own.
     pub sequence: Option<i64>,
 }
@@ -39,6 +41,8 @@ pub struct Edit {
     pub state: State,
     /// The table has the same rows afterwards, so readers of changes can skip the snapshot.
     pub keeps_rows: bool,
+    /// All manifests are written again, since their entries of deleted files still have those files' partition values.
+    pub rewrites_manifests: bool,
     /// A schema that takes effect with the snapshot.
     pub schema: Option<Schema>,
     /// Table properties that take effect with it.

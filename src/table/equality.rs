@@ -36,7 +36,7 @@ pub fn is_global(table: &Table, delete: &Entry) -> bool {
 }
 
 /// A column that an equality delete names may have been dropped since.
-fn equality_columns(table: &Table, ids: &[i32]) -> Result<Vec<Column>> {
+pub fn equality_columns(table: &Table, ids: &[i32]) -> Result<Vec<Column>> {
     let column = |id: &i32| {
         let mut schemas = [table.schema()].into_iter().chain(table.metadata().schemas_iter());
         let field = schemas.find_map(|schema| schema.as_struct().field_by_id(*id));

@@ -77,7 +77,9 @@ impl ManifestWriter<'_> {
             let group = groups
                 .entry((manifest.content == ManifestContentType::Deletes, manifest.partition_spec_id))
                 .or_default();
-            if !removed.is_empty() && entries.iter().any(|entry| removed.contains(&entry.id())) {
+            if edit.rewrites_manifests
+                || (!removed.is_empty() && entries.iter().any(|entry| removed.contains(&entry.id())))
+            {
                 group.rewritten.extend(entries.iter());
             } else {
                 group.kept.push(pair);
@@ -261,12 +263,13 @@ fn typed_partition(partition: &Struct, partition_type: &StructType) -> Struct {
 
 impl Entry {
     /// A copy of this file at `path`, whose rows keep their lineage.
-    pub fn copied_to(&self, path: &str) -> Result<NewFile> {
+    pub fn copied_to(&self, table: &Table, path: &str) -> Result<NewFile> {
         let file = restated(&self.file, path, false, self.file.partition().clone(), self.first_row_id)?;
         Ok(NewFile {
             file,
             spec_id: self.partition_key.spec_id,
             started_ms: clock::now_ms(),
+            generation: table.generation(),
             sequence: Some(self.sequence),
         })
     }

@@ -45,6 +45,7 @@ use self::commit::{Fate, fate_of_metadata_file};
 pub use self::edit::{Edit, NewFile};
 #[cfg(feature = "floor")]
 pub use self::encoding::usual_properties;
+pub use self::equality::equality_columns;
 pub use self::field_mapping::NAME_MAPPING;
 pub use self::file_list::FileList;
 pub use self::live::{LiveFile, LiveRows, Slot};
@@ -225,6 +226,18 @@ impl Table {
 
     pub fn property<T: FromStr>(&self, name: &str) -> Option<T> {
         self.metadata().properties().get(name)?.trim().to_lowercase().parse().ok()
+    }
+
+    /// A file is committed only in the generation in which it was begun. So once that has risen, no file from before
+    /// can still land, and all orphans may be deleted at once.
+    pub fn generation(&self) -> u32 {
+        self.property(profile::GENERATION).unwrap_or(0)
+    }
+
+    /// An edit that changes no file, and starts the next generation.
+    pub fn next_generation(&self) -> Result<Edit> {
+        let properties = [(profile::GENERATION.to_owned(), (self.generation() + 1).to_string())].into();
+        Ok(Edit { state: self.state()?, keeps_rows: true, properties, ..Edit::default() })
     }
 
     pub fn row_group_bytes(&self) -> usize {

@@ -6,7 +6,7 @@ use iceberg::spec::TableMetadata;
 
 use super::state::State;
 use crate::change::RecordFormat;
-use crate::config::{DeleteFormat, Mode, Rules, TableSettings};
+use crate::config::{DeleteFormat, Mode, Rules, SCD2, TableSettings};
 use crate::error::{Error, Result};
 
 const MODE: &str = "frazil.mode";
@@ -25,9 +25,21 @@ pub const RULES: &str = "frazil.rules";
 /// The excluded names that are known to be columns of the source, and to have no values in the table.
 pub const EXCLUDED: &str = "frazil.excluded";
 
+/// The names in masks and expressions that are known to be columns of the source.
+pub const FOUND: &str = "frazil.found-columns";
+/// Says that a rebuild has masked a column, and older snapshots still show it.
+pub const PURGE_DUE: &str = "frazil.purge-due";
+/// The number of the table's last erasure, and of the first that has not ended. That is 0 where all have.
+pub const ERASURES: &str = "frazil.erasures";
+pub const ERASING: &str = "frazil.erasing";
+/// See [`super::Table::generation`].
+pub const GENERATION: &str = "frazil.generation";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub mode: Mode,
+    /// Whether its upserts keep earlier versions.
+    pub keeps_versions: bool,
     pub records: RecordFormat,
     pub topics: BTreeSet<String>,
     /// Empty for a table without a key.
@@ -39,7 +51,8 @@ impl Profile {
     /// None for a table that Frazil does not write.
     pub fn of(metadata: &TableMetadata) -> Result<Option<Self>> {
         let get = |name: &str| metadata.properties().get(name).map_or("", String::as_str);
-        let Some(&(_, mode)) = Mode::NAMES.iter().find(|(name, _)| *name == get(MODE)) else { return Ok(None) };
+        let modes = Mode::NAMES.into_iter().chain([(SCD2, Mode::Upsert)]);
+        let Some((name, mode)) = { modes }.find(|(name, _)| *name == get(MODE)) else { return Ok(None) };
         let invalid = |name: &str| Error::stop(format!("its property {name} is not valid"));
         let stored: Vec<String> = serde_json::from_str(get(KEY)).map_err(|_| invalid(KEY))?;
         let schema = metadata.current_schema();
@@ -48,6 +61,7 @@ impl Profile {
             && schema.identifier_field_ids().len() == stored.len();
         Ok(Some(Self {
             mode,
+            keeps_versions: name == SCD2,
             records: RecordFormat::from_name(get(RECORDS)),
             topics: get(TOPICS).split(',').filter(|topic| !topic.is_empty()).map(String::from).collect(),
             key: if renamed { identifier_names(metadata) } else { stored },
@@ -58,7 +72,7 @@ impl Profile {
     pub fn properties(&self) -> Result<HashMap<String, String>> {
         let topics = self.topics.iter().map(String::as_str).collect::<Vec<_>>().join(",");
         let values = [
-            (MODE, self.mode.name().into()),
+            (MODE, self.mode_name().into()),
             (RECORDS, self.records.name().into()),
             (TOPICS, topics),
             (KEY, serde_json::to_string(&self.key)?),
@@ -67,8 +81,13 @@ impl Profile {
         Ok(values.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
+    pub fn mode_name(&self) -> &'static str {
+        if self.keeps_versions { SCD2 } else { self.mode.name() }
+    }
+
     pub fn describe(&self) -> String {
         match self.mode {
+            _ if self.keeps_versions => format!("{SCD2}, key {}, {} deletes", self.key.join(" and "), self.deletes),
             Mode::Append => "append mode".to_owned(),
             Mode::Upsert if self.key.is_empty() => format!("no key, {} deletes", self.deletes),
             Mode::Upsert => format!("key {}, {} deletes", self.key.join(" and "), self.deletes),
@@ -99,7 +118,11 @@ pub fn rules(metadata: &TableMetadata) -> Result<Option<Rules>> {
 
 /// The names in [`EXCLUDED`].
 pub fn checked_exclusions(metadata: &TableMetadata) -> BTreeSet<String> {
-    metadata.properties().get(EXCLUDED).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    names_in(metadata, EXCLUDED)
+}
+
+pub fn names_in(metadata: &TableMetadata, property: &str) -> BTreeSet<String> {
+    metadata.properties().get(property).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }
 
 /// The time in [`SINCE`], or else the earliest that the metadata still knows of.

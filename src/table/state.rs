@@ -51,6 +51,9 @@ pub struct State {
     /// For a main table: the id under which its state table holds a larger `fold`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fold_id: Option<String>,
+    /// The route, filter, computed columns and masks that its rows were made under.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub shaping: BTreeMap<String, String>,
     /// For a main table whose cut is that of a point.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub point: Option<PointMark>,

@@ -45,6 +45,7 @@ pub struct FileWriter {
     row_group_bytes: usize,
     nans: HashMap<i32, u64>,
     started_ms: i64,
+    generation: u32,
     /// How it is encoded, while it offers its chunks and all its bytes are still in memory.
     kept: Option<WriterPropertiesPtr>,
 }
@@ -78,6 +79,7 @@ impl FileWriter {
             row_group_bytes: table.row_group_bytes(),
             nans: HashMap::new(),
             started_ms,
+            generation: table.generation(),
             kept,
         })
     }
@@ -177,7 +179,11 @@ impl FileWriter {
         describe(&mut file);
         let file = file.build().map_err(Error::stop)?;
         let encoded = self.kept.and_then(|properties| EncodedFile::new(bytes, footer, properties));
-        Ok((NewFile { file, spec_id, started_ms: self.started_ms, sequence: None }, self.upload, encoded))
+        Ok((
+            NewFile { file, spec_id, started_ms: self.started_ms, generation: self.generation, sequence: None },
+            self.upload,
+            encoded,
+        ))
     }
 }
 

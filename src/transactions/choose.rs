@@ -25,6 +25,8 @@ pub struct Partition<'a> {
     pub is_new: bool,
     /// Before this offset, no event is of a transaction whose END is still to be read. None while that is unknown.
     pub idle_before: Option<Offset>,
+    /// Where several tables take one partition, only the events of the table that has read least count.
+    pub is_counted: bool,
 }
 
 pub struct Facts<'a> {
@@ -307,7 +309,7 @@ impl<'a> Chooser<'a> {
     /// first table that falls short.
     fn count(&self, ranked: &[Ranked]) -> (Vec<usize>, HashMap<usize, Shortfall>) {
         let mut parts: Vec<(usize, SourceTable, usize, &Numbers)> = Vec::new();
-        for (partition, ranked) in self.facts.partitions.iter().zip(ranked) {
+        for (partition, ranked) in self.facts.partitions.iter().zip(ranked).filter(|(own, _)| own.is_counted) {
             for (run, (place, rank)) in partition.runs.iter().zip(ranked).filter(|(_, (_, rank))| *rank != NEVER) {
                 if let Place::Counted(own) = place {
                     parts.extend(run.numbers().map(|(table, numbers)| (*own, *table, *rank, numbers)));

@@ -62,6 +62,7 @@ fn outcome(case: Case) -> String {
             runs,
             whole_at_ms: if *lags { i64::MIN } else { i64::MAX },
             is_new: false,
+            is_counted: true,
             idle_before: is_idle.then_some(*end),
         })),
         counted_from: tables.names.iter().map(|name| (**name != *"z").then_some(0)).collect(),

@@ -221,13 +221,12 @@ def test_a_stray_key_gets_a_warning_without_its_value(sink, frazil):
 def test_every_refused_key_is_named_with_its_reason(sink, frazil, command):
     reasons = {
         "iceberg.tables.evolve-schema-enable": ("true", "did you mean iceberg.tables.evolve-schema-enabled?"),
-        "iceberg.tables.route-field": ("status", "can differ within a topic"),
         "iceberg.tables.write-props.write.format.default": ("orc", "only Parquet"),
-        "transforms.mask.type": ("org.apache.kafka.connect.transforms.MaskField$Value", "is not supported"),
+        "transforms.mask.type": ("com.example.transforms.MaskField$Value", "is not supported"),
         "consumer.override.sasl.mechanism": ("GSSAPI", "supports only"),
     }
     more = {key: value for key, (value, _) in reasons.items()} | {"transforms": "mask"}
-    done = frazil.call(command, sink.file(more | {"iceberg.tables.dynamic-enabled": "true"}), status=2)
+    done = frazil.call(command, sink.file(more), status=2)
     for key, (_, reason) in reasons.items():
         assert reason in done.stderr.split(f"`{key}`: ")[1].split(". `")[0]
     assert not (sink.lake / "catalog.db").exists()

@@ -10,7 +10,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from bed import readers
 from bed.process import wait_until
-from bed.servers.apache_sink import SinkWorker, connector, transforms, write_connector
+from bed.servers.apache_sink import SinkWorker, chain, connector, transforms, write_connector
 from bed.sources import corpus
 from bed.sources.orders import COLUMNS, START_MS, Encoder, Orders
 
@@ -259,12 +259,19 @@ def test_a_table_that_is_missing_starts_at_the_earliest_offset(kafka, frazil, ja
     assert len(java.read_from_catalog(frazil.directory / "lake" / "catalog.db", "iceberg", "lake.orders")) == 10
 
 
+def without_tombstones(*steps):
+    """MaskField fails on a tombstone, and HoistField makes a row of one."""
+    test = "org.apache.kafka.connect.transforms.predicates.RecordIsTombstone"
+    return chain(("Filter", {"predicate": "gone"}), *steps) | {"predicates": "gone", "predicates.gone.type": test}
+
+
 SCHEMALESS = {
     f"{part}.converter{option}": value
     for part in ("key", "value")
     for option, value in (("", "org.apache.kafka.connect.json.JsonConverter"), (".schemas.enable", "false"))
 }
 EVOLVING = {"iceberg.tables.evolve-schema-enabled": "true"}
+MICROS = {"unix.precision": "microseconds"}
 LAYOUTS = {
     "envelopes": transforms(metadata={"nested": "true", "external_field": "cluster,west"}),
     "debezium": transforms(debezium={}, insert={"timestamp.field": "at", "static.field": "a", "static.value": "b"})
@@ -276,6 +283,38 @@ LAYOUTS = {
     )
     | {"iceberg.tables.dynamic-enabled": "true", "iceberg.tables.route-field": "goes_to"},
     "schemaless debezium": transforms(debezium={}, metadata={}) | SCHEMALESS | EVOLVING,
+    "converted": without_tombstones(
+        ("DebeziumTransform", {}),
+        ("CopyValue", {"source.field": "created_at", "target.field": "day"}),
+        ("CopyValue", {"source.field": "created_at", "target.field": "shown"}),
+        ("TimestampConverter$Value", {"field": "created_at", "target.type": "Timestamp"} | MICROS),
+        ("TimestampConverter$Value", {"field": "day", "target.type": "Date"} | MICROS),
+        (
+            "TimestampConverter$Value",
+            {"field": "shown", "target.type": "string", "format": "dd.MM.yy h:mm:ss"} | MICROS,
+        ),
+        ("TimestampConverter$Value", {"field": "updated_at", "target.type": "Time", "format": "yyyy-MM-dd'T'HH:mm:ss"}),
+        ("Cast$Value", {"spec": "quantity:string,price:float64,weight:int32,gift:int8,customer_id:float32"}),
+        ("MaskField$Value", {"fields": "note,due"}),
+        ("MaskField$Value", {"fields": "sku", "replacement": "hidden"}),
+    ),
+    "restructured": without_tombstones(
+        ("ExtractField$Key", {"field": "id"}),
+        ("DebeziumTransform", {}),
+        ("ReplaceField$Value", {"include": "id,sku,price,_cdc", "renames": "sku:article"}),
+        ("InsertField$Value", {"partition.field": "part"}),
+        ("Flatten$Value", {"delimiter": "_"}),
+        ("HoistField$Value", {"field": "row"}),
+    ),
+    "schemaless converted": without_tombstones(
+        ("DebeziumTransform", {}),
+        ("TimestampConverter$Value", {"field": "created_at", "target.type": "Date"} | MICROS),
+        ("Cast$Value", {"spec": "quantity:float32,weight:string,gift:int32"}),
+        ("MaskField$Value", {"fields": "sku"}),
+        ("Flatten$Value", {"delimiter": "_"}),
+    )
+    | SCHEMALESS
+    | EVOLVING,
 }
 
 
@@ -309,6 +348,13 @@ def test_debeziums_recorded_types_are_stored_as_the_sink_stores_them(migration, 
     records = [(record.key, record.value) for record in corpus.Case(case).records if record.topic == topic]
     assert records
     assert_frazil_makes_the_same_table(migration(transforms(debezium={}, metadata={}) | EVOLVING, records), java)
+
+
+def test_json_becomes_the_sinks_maps(migration, java):
+    value = b'{"n":1,"big":5000000000,"x":1.5,"no":null,"o":{"a":{"b":1.50}},"l":[1,2],"m":[1,"a"],"r":[{"a":null}]}'
+    text = {"value.converter": "org.apache.kafka.connect.storage.StringConverter"}
+    move = migration(chain(("JsonToMapTransform", {})) | text, [(None, value)])
+    assert_frazil_makes_the_same_table(move, java)
 
 
 def test_avro_gives_the_table_that_json_gives(kafka, registry, frazil, java):

@@ -17,6 +17,12 @@ pub enum KeyFormat {
     Bytes,
 }
 
+#[derive(Clone, Copy)]
+pub struct Formats {
+    pub key: KeyFormat,
+    pub is_value_text: bool,
+}
+
 const DETECTED: &str = "Frazil sees from each record how it is written";
 const FOR_WRITING: &str = "it concerns writing or caching schemas";
 const KEEPS_NULLS: &str = "a null always stays null";
@@ -45,8 +51,8 @@ const WITHOUT_MEANING: [(&str, &str); 22] = [
     ("object.additional.properties", FOR_WRITING),
 ];
 
-pub fn read<'a>(own: &mut Keys<'a>, worker: &mut Keys<'a>) -> KeyFormat {
-    let (mut key_format, mut of_keys) = (KeyFormat::Structured, Table::new());
+pub fn read<'a>(own: &mut Keys<'a>, worker: &mut Keys<'a>) -> Formats {
+    let (mut formats, mut of_keys) = (Formats { key: KeyFormat::Structured, is_value_text: false }, Table::new());
     own.ignore_all("header.converter.", "headers never become columns");
     for part in ["key", "value"] {
         let (class_key, prefix) = (format!("{part}.converter"), format!("{part}.converter."));
@@ -67,8 +73,9 @@ pub fn read<'a>(own: &mut Keys<'a>, worker: &mut Keys<'a>) -> KeyFormat {
             "AWSKafkaAvro" | "ProtobufSchema" => registry::read_glue(keys, &class_key, &prefix),
             "JsonSchema" if package.starts_with("com.amazonaws.") => registry::read_glue(keys, &class_key, &prefix),
             "Avro" | "Protobuf" | "JsonSchema" | "ExtJson" => {}
-            "String" if part == "key" => key_format = KeyFormat::Text,
-            "ByteArray" if part == "key" => key_format = KeyFormat::Bytes,
+            "String" if part == "key" => formats.key = KeyFormat::Text,
+            "String" => formats.is_value_text = true,
+            "ByteArray" if part == "key" => formats.key = KeyFormat::Bytes,
             _ => keys.refuse(&class_key, format!("Frazil reads JSON, Avro and Protobuf, and not what `{class}` does")),
         }
         if package.starts_with("io.apicurio.") {
@@ -91,7 +98,7 @@ pub fn read<'a>(own: &mut Keys<'a>, worker: &mut Keys<'a>) -> KeyFormat {
         let known: Vec<&str> = WITHOUT_MEANING.iter().map(|(name, _)| *name).chain(others).collect();
         keys.refuse_unknown(&prefix, &known);
     }
-    key_format
+    formats
 }
 
 /// A setting on which the two converters differ, where both have a registry.

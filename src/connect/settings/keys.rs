@@ -137,6 +137,14 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// For a key of something that is not `listed`, which Kafka Connect ignores. It is refused if `name` looks misspelt.
+    pub fn judge_unlisted(&mut self, key: &str, name: &str, listed: &[String], why: &str) {
+        match nearest(name, listed.iter().map(String::as_str)).filter(|near| strsim::osa_distance(name, near) <= 2) {
+            Some(near) => self.refuse(key, format!("{why}; did you mean {near}?")),
+            None => self.ignore(key, why),
+        }
+    }
+
     pub fn judge_the_rest(&mut self) {
         for (key, _) in self.under("") {
             match stray::judge(&key) {

@@ -101,10 +101,10 @@ pub fn translate(
     read_errors(&mut own);
     let groups = [kafka::read(&mut own, kafka::OF_CONNECTOR), kafka::read(&mut workers, kafka::OF_WORKER)];
     read_takeover(&mut own, groups.into_iter().flatten().next(), is_tabular);
-    let key_format = converters::read(&mut own, &mut workers);
+    let formats = converters::read(&mut own, &mut workers);
     catalog::read(&mut own);
-    let chain = transforms::read(&mut own, key_format);
-    tables::read(&mut own, &chain, is_tabular);
+    let chain = transforms::read(&mut own, formats);
+    tables::read(&mut own, chain, is_tabular);
     read_native(&mut own);
     finish_providers(&mut own);
     finish_providers(&mut workers);

@@ -3,7 +3,7 @@
 use super::keys::Keys;
 use super::known::ONLY_TABULAR;
 use super::transforms::Chain;
-use crate::config::{TableName, parse_partition_term, whole_match};
+use crate::config::{TableName, parse_partition_term, split_list, whole_match};
 
 const TABLES: &str = "iceberg.tables";
 const ROUTE_FIELD: &str = "iceberg.tables.route-field";
@@ -12,8 +12,9 @@ const UPSERT: &str = "iceberg.tables.upsert-mode-enabled";
 const OF_ONE_TABLE: &str = "iceberg.table.";
 const OPTIONS: [&str; 4] = ["id-columns", "partition-by", "commit-branch", "route-regex"];
 
-pub fn read(keys: &mut Keys<'_>, chain: &Chain, is_tabular: bool) {
-    let upserts = read_layout(keys, chain, is_tabular);
+pub fn read(keys: &mut Keys<'_>, mut chain: Chain, is_tabular: bool) {
+    let upserts = read_layout(keys, &chain, is_tabular);
+    let may_need_key = upserts && keys.written("iceberg.tables.default-id-columns").trim().is_empty();
     let creates = keys.flag("iceberg.tables.auto-create-enabled");
     keys.set(&["defaults", "create", "enabled"], creates);
     read_properties(keys, "iceberg.tables.auto-create-props.", &["defaults", "create", "properties"]);
@@ -23,8 +24,9 @@ pub fn read(keys: &mut Keys<'_>, chain: &Chain, is_tabular: bool) {
     } else {
         keys.ignore_all("iceberg.table.write-props.", "Apache's sink reads iceberg.tables.write-props instead");
     }
-    let listed = read_routing(keys, chain);
-    read_table(keys, chain, upserts, "iceberg.tables.default-", &["defaults"]);
+    let route_field = keys.text(ROUTE_FIELD);
+    let listed = read_routing(keys, &chain, route_field.as_deref());
+    read_table(keys, &mut chain, upserts, "iceberg.tables.default-", &["defaults"]);
     for (key, rest) in keys.under(OF_ONE_TABLE) {
         let (table, option) = rest.rsplit_once('.').unwrap_or(("", &rest));
         let is_written = match &listed {
@@ -34,13 +36,20 @@ pub fn read(keys: &mut Keys<'_>, chain: &Chain, is_tabular: bool) {
         if !OPTIONS.contains(&option) {
             keys.refuse(&key, format!("Frazil does not know this key; those of one table are {}", OPTIONS.join(", ")));
         } else if !is_written {
-            keys.refuse(&key, format!("the connector writes to no table `{table}`"));
+            let meant = listed.clone().unwrap_or_else(|| vec![table.to_lowercase()]);
+            keys.judge_unlisted(
+                &key,
+                &table.to_lowercase(),
+                &meant,
+                &format!("the connector writes to no table `{table}`"),
+            );
         } else if option == "route-regex" {
             keys.ignore(&key, "the connector does not route by patterns");
         } else {
-            read_table(keys, chain, upserts, &format!("{OF_ONE_TABLE}{table}."), &["tables", table]);
+            read_table(keys, &mut chain, upserts, &format!("{OF_ONE_TABLE}{table}."), &["tables", table]);
         }
     }
+    chain.write(keys, may_need_key, route_field.as_deref());
 }
 
 /// Returns whether the tables are upserted.
@@ -71,37 +80,27 @@ fn read_layout(keys: &mut Keys<'_>, chain: &Chain, is_tabular: bool) -> bool {
     // Where the key is missing, the sink drops new fields in silence. Frazil drops values only when it is told to.
     let evolves = keys.choice("iceberg.tables.evolve-schema-enabled", &[("true", true), ("false", false)]);
     let ignores_case = keys.flag("iceberg.tables.schema-case-insensitive");
-    let added: Vec<String> = chain.added.iter().map(|(path, fact)| format!("{path} = {fact}")).collect();
-    keys.set(&["defaults", "layout", "rows"], if chain.unwraps { "unwrapped" } else { "record" });
     keys.set(&["defaults", "layout", "on_delete"], on_delete);
     keys.set(&["defaults", "layout", "evolve"], evolves.map_or("stop".into(), toml::Value::from));
     if ignores_case {
         keys.set(&["defaults", "layout", "ignore_case"], true);
     }
-    for (setting, items) in [("added", added), ("topic_rewrites", chain.rewrites.clone())] {
-        if !items.is_empty() {
-            keys.set(&["defaults", "layout", setting], items);
-        }
-    }
     upserts
 }
 
 /// Returns the tables, unless the records name them.
-fn read_routing(keys: &mut Keys<'_>, chain: &Chain) -> Option<Vec<String>> {
-    let (listed, field) = (keys.list(TABLES), keys.text(ROUTE_FIELD));
+fn read_routing(keys: &mut Keys<'_>, chain: &Chain, field: Option<&str>) -> Option<Vec<String>> {
+    let listed = keys.list(TABLES);
     for name in listed.iter().flatten() {
         keys.check(TABLES, TableName::parse(name));
     }
-    match (listed.as_deref(), keys.flag("iceberg.tables.dynamic-enabled"), &field) {
+    match (listed.as_deref(), keys.flag("iceberg.tables.dynamic-enabled"), field) {
         (Some(_), true, _) => keys.refuse(TABLES, "set either it or iceberg.tables.dynamic-enabled"),
         (None | Some([]), false, _) => keys.refuse(TABLES, "name the tables, or set iceberg.tables.dynamic-enabled"),
         (None, true, None) => keys.refuse(ROUTE_FIELD, "iceberg.tables.dynamic-enabled needs it"),
         (None, true, Some(_)) => {}
         (Some([only]), false, None) => keys.set(&["naming", "table"], only.as_str()),
-        (Some(_), false, None) => keys.refuse(
-            TABLES,
-            "without a route field every record goes to every table, and here a topic feeds one; run a connector for each",
-        ),
+        (Some(names), false, None) => feed_all(keys, names),
         (Some(names), false, Some(_)) => {
             for name in names {
                 let key = format!("{OF_ONE_TABLE}{name}.route-regex");
@@ -113,40 +112,50 @@ fn read_routing(keys: &mut Keys<'_>, chain: &Chain) -> Option<Vec<String>> {
         }
     }
     if let Some(field) = field {
-        match route_value(chain, &field) {
-            Some(value) => keys.set(&["routing", "value"], value),
-            None => keys.refuse(
-                ROUTE_FIELD,
-                "its value can differ within a topic, and here a topic feeds one table; route by the source's table, \
-                 as _cdc.target does, or by a field that a transform fills with the topic",
-            ),
+        if let Some(value) = route_value(chain, field) {
+            keys.set(&["routing", "value"], value);
         }
         keys.set(&["routing", "field"], field);
     }
     listed
 }
 
+/// Without a route field, every record goes to every table.
+fn feed_all(keys: &mut Keys<'_>, tables: &[String]) {
+    for setting in ["topics", "topics_regex"] {
+        let Some(value) = keys.document.root.get("kafka").and_then(|kafka| kafka.get(setting)).cloned() else {
+            continue;
+        };
+        // A reference may stand for several topics, so it stays one text.
+        let topics = value.as_str().filter(|text| setting == "topics" && keys.can_see(text)).map(split_list);
+        let value = topics.map_or(value, toml::Value::from);
+        for table in tables {
+            keys.set(&["tables", table, setting], value.clone());
+        }
+    }
+}
+
 /// How the field's value follows from the topic's name, if it does.
 fn route_value<'a>(chain: &'a Chain, field: &str) -> Option<&'a str> {
-    match (chain.fact_of(field), field) {
-        (Some("topic"), _) => Some("{topic}"),
-        (Some("field:source.table"), _) | (None, "__table" | "__source_table") => Some("{table}"),
-        (None, "source.table") if !chain.unwraps => Some("{table}"),
-        (Some(fact), _) => fact.strip_prefix("source:").or(fact.strip_prefix("text:")),
-        (None, _) => None,
+    match chain.fact_of(field)? {
+        "topic" => Some("{topic}"),
+        "field:source.table" => Some("{table}"),
+        fact => fact.strip_prefix("source:").or(fact.strip_prefix("text:")),
     }
 }
 
 /// Reads the options that follow `prefix` into the table of settings at `place`.
-fn read_table(keys: &mut Keys<'_>, chain: &Chain, upserts: bool, prefix: &str, place: &[&str]) {
+fn read_table(keys: &mut Keys<'_>, chain: &mut Chain, upserts: bool, prefix: &str, place: &[&str]) {
     let [id_key, partition_key, branch_key, _] = OPTIONS.map(|option| format!("{prefix}{option}"));
     if !upserts {
         keys.ignore(&id_key, "the connector appends");
     }
     if let Some(columns) = keys.list(&id_key) {
-        if columns.iter().any(|column| column.contains('.') || chain.fact_of(column).is_some()) {
-            keys.refuse(&id_key, "id columns must be top-level columns of the row itself");
+        if !chain.has_dotted_columns && columns.iter().any(|column| column.contains('.')) {
+            keys.refuse(&id_key, "id columns must be top-level columns; Flatten$Value makes a struct's fields such");
         }
+        // `layout.added` comes after the key is read, and a step before.
+        chain.needs_steps |= columns.iter().any(|column| chain.is_added(column));
         keys.set(&[place, &["key"]].concat(), columns);
     }
     // A blank value overrides the default, and leaves the table without partitions.

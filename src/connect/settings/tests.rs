@@ -1,5 +1,7 @@
 //! Tests of how a connector's keys translate into settings.
 
+use toml::{Table, Value};
+
 use super::keys::Problem;
 use super::known::{is_secret, known_keys};
 use super::{load, translate, *};
@@ -79,7 +81,7 @@ fn refuses_with_the_key_and_the_reason() {
         ("iceberg.catalog.s3.endpont=x", "did you mean iceberg.catalog.s3.endpoint"),
         ("consumer.override.max.pol.records=1", "did you mean consumer.override.max.poll.records"),
         ("iceberg.table.Lake.Order.commit-branch=x", "no table `Lake.Order`"),
-        ("iceberg.tables=a.b,a.c", "every table"),
+        ("value.converter=StringConverter", "text is not a row"),
         ("iceberg.catalog.type=hadoop", "not supported"),
         ("iceberg.catalog.token=${vault:a:b}", "provider `vault`"),
         ("consumer.override.ssl.truststore.type=BCFKS", "pkcs12"),
@@ -307,5 +309,89 @@ fn the_two_converters_must_agree_on_their_registry() {
     ] {
         let problems = refused(&(key.replace("value.converter", "key.converter") + &value), &Access::All);
         assert!(problems[0].message.ends_with(&format!("their {setting} differs")), "{problems:?}");
+    }
+}
+
+/// Each transform is a class, with its options after it.
+fn chain(transforms: &[&[&str]]) -> String {
+    let names: Vec<String> = (0..transforms.len()).map(|number| format!("t{number}")).collect();
+    let mut text = format!("transforms={}\n", names.join(","));
+    for (name, transform) in names.iter().zip(transforms) {
+        text.push_str(&format!("transforms.{name}.type={}\n", transform[0]));
+        for option in &transform[1..] {
+            text.push_str(&format!("transforms.{name}.{option}\n"));
+        }
+    }
+    text
+}
+
+fn translated(more: &[&str]) -> Table {
+    translate(&connector(more), &Properties::new(), &Document::default(), None).unwrap().document.root
+}
+
+/// What the layout's steps do, in order.
+fn steps(more: &[&str]) -> String {
+    accepted(more);
+    let root = translated(more);
+    let steps = root["defaults"]["layout"].get("steps").and_then(Value::as_table).cloned().unwrap_or_default();
+    steps.values().filter_map(|step| step["do"].as_str()).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn only_what_can_change_a_row_becomes_a_step() {
+    let to_key: &[&str] = &["ValueToKey", "fields=id"];
+    let of_key: &[&str] = &["org.apache.kafka.connect.transforms.ExtractField$Key", "field=id"];
+    let (debezium, insert): (&[&str], &[&str]) = (&["DebeziumTransform"], &["InsertField$Value", "offset.field=at"]);
+    let upserts = format!("{TABULAR}iceberg.tables.upsert-mode-enabled=true\n");
+    assert_eq!(steps(&[&chain(&[debezium, insert, to_key, of_key])]), "");
+    assert_eq!(steps(&[&chain(&[of_key, debezium])]), "extract add");
+    assert_eq!(steps(&[&chain(&[to_key, of_key]), &upserts]), "key_from extract");
+    assert_eq!(steps(&[&chain(&[to_key]), &upserts, "iceberg.tables.default-id-columns=id"]), "");
+    assert_eq!(steps(&[&chain(&[insert]), &upserts, "iceberg.tables.default-id-columns=at"]), "add");
+    assert_eq!(steps(&[&chain(&[&["ReplaceField$Value", "whitelist=id"], insert])]), "select add");
+
+    let predicates = "predicates=p,q\npredicates.p.type=TopicNameMatches\npredicates.p.pattern=a.*
+                      predicates.q.type=RecordIsTombstone\n";
+    let filters = chain(&[&["Filter", "predicate=q"], &["Filter", "predicate=p", "negate=true"]]);
+    assert_eq!(steps(&[&filters, predicates]), "skip");
+    assert_eq!(steps(&[&chain(&[&["DebeziumTransform", "predicate=p"]]), predicates]), "keep_envelope add");
+}
+
+#[test]
+fn a_route_follows_from_the_topic_only_while_no_transform_changes_its_field() {
+    let value = |later: &[&str], field: &str| {
+        let transforms = chain(&[&["DebeziumTransform"], later]);
+        let root = translated(&[&transforms, DYNAMIC, &format!("iceberg.tables.route-field={field}")]);
+        root["routing"].get("value").and_then(Value::as_str).map(String::from)
+    };
+    assert_eq!(value(&["Flatten$Value", "delimiter=_"], "_cdc_target").as_deref(), Some("{db}.{table}"));
+    assert_eq!(value(&["ReplaceField$Value", "renames=_cdc:c"], "c.target").as_deref(), Some("{db}.{table}"));
+    assert_eq!(value(&["MaskField$Value", "fields=_cdc"], "_cdc.target"), None);
+    assert_eq!(value(&["Flatten$Value"], "region"), None);
+}
+
+#[test]
+fn without_a_route_field_every_table_has_the_topics() {
+    let root = translated(&["iceberg.tables=a.b,a.c\ntopics=x, y"]);
+    for table in ["a.b", "a.c"] {
+        assert_eq!(root["tables"][table]["topics"], Value::from(vec!["x", "y"]));
+    }
+}
+
+#[test]
+fn refuses_a_transform_that_would_not_be_exact() {
+    let cases: [(&[&[&str]], &str, &str); 7] = [
+        (&[&["com.example.Cast$Value", "spec=a:string"]], "t0.type", "is not supported"),
+        (&[&["Cast$Value", "spec=string"]], "t0.spec", "must name a field"),
+        (&[&["TimestampConverter$Value", "field=a", "target.type=Date", "format=YYYY"]], "t0.format", "`Y`"),
+        (&[&["Filter"]], "t0.type", "every record"),
+        (&[&["JsonToMapTransform"]], "t0.type", "StringConverter"),
+        (&[&["Flatten$Value"], &["DebeziumTransform"]], "t1.type", "put it first"),
+        (&[&["ValueToKey", "fields=op"], &["DebeziumTransform"]], "t0.type", "after the unwrapping"),
+    ];
+    for (transforms, key, reason) in cases {
+        let problems = refused(&chain(transforms), &Access::All);
+        assert!(problems.len() == 1 && problems[0].key.ends_with(key), "{problems:?}");
+        assert!(problems[0].message.contains(reason), "{problems:?}");
     }
 }

@@ -81,6 +81,22 @@ impl Plan {
         schema
     }
 
+    /// Equal for plans that put the same record into the same columns.
+    pub fn description(&self) -> String {
+        let routes = [&self.row, &self.key].map(|route| (&route.fields, route.whole, route.open));
+        let defaulted: Vec<_> = self.defaulted.iter().map(|(at, column, _)| (at, &column.write_default)).collect();
+        let special = (&self.nanos_columns, &self.cells, &self.silent_nulls, defaulted, self.learnt());
+        format!(
+            "{:?}",
+            (self.record_format, &self.columns, routes, &self.key_names, &self.connector, &self.declared, special)
+        )
+    }
+
+    /// Whether a key or a document is stored as one value.
+    pub fn has_whole_values(&self) -> bool {
+        self.row.whole.is_some() || self.key.whole.is_some()
+    }
+
     pub fn has_key_fields(&self) -> bool {
         !self.key.fields.is_empty()
     }

@@ -268,6 +268,7 @@ impl Plan {
         let is_noise = self.record_format == RecordFormat::Flattened && is_added_by_flattening(field);
         let is_key = options.settings.key.as_ref().unwrap_or(&self.key_names).iter().any(|key| key == name);
         let wanted = (is_key || options.selects(field, name, is_noise)) && !options.excludes(field, name);
+        let wanted = wanted || options.unstored.contains(name);
         let column = wanted.then(|| self.column(name, value.or(shape), options)).transpose()?;
         self.cells.extend(column.filter(|_| is_cell));
         if column.is_some() && !self.row.open && self.row.fields.iter().any(|(_, taken)| *taken == column) {

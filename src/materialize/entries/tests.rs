@@ -20,7 +20,7 @@ fn add_file(live: &mut LiveRows, path: &str, rows: usize) -> Slot {
     let mut file = DataFileBuilder::default();
     file.content(DataContentType::Data).file_path(path.into()).file_format(DataFileFormat::Parquet);
     let file = file.record_count(rows as u64).file_size_in_bytes(1).build().unwrap();
-    live.add_uncommitted(&NewFile { file, spec_id: 0, started_ms: 0, sequence: None })
+    live.add_uncommitted(&NewFile { file, spec_id: 0, started_ms: 0, generation: 0, sequence: None })
 }
 
 fn rows_of(slot: Slot, keys: impl IntoIterator<Item = u32>) -> Vec<(Key, Location)> {

@@ -45,7 +45,7 @@ impl Session {
     pub fn awaits(&self, topic: &str) -> bool {
         let config = &self.group.process.config;
         let was_there = || self.rows.iter().any(|row| row.cut.iter().any(|(at, _)| *at.topic == *topic));
-        config.group_of_topic(topic) == Some(&self.group.topic)
+        config.groups_of_topic(topic).contains(&&self.group.topic)
             && (config.wants(topic) || (config.wants_from_dump(topic) && was_there()))
     }
 
@@ -92,17 +92,20 @@ impl Session {
 
     pub fn gather<'a>(&self, members: &'a [Member], log: &'a Log, budget_bytes: usize) -> Gathered<'a> {
         let (settings, now_ms) = (&self.group.process.config.transactions, clock::now_ms());
-        let by_topic: BTreeMap<Arc<str>, usize> = (0..members.len())
-            .flat_map(|at| members[at].run.topics().into_iter().map(move |topic| (topic, at)))
-            .collect();
+        let mut by_topic: BTreeMap<Arc<str>, Vec<Option<usize>>> = BTreeMap::new();
+        for (at, member) in members.iter().enumerate() {
+            for topic in member.run.topics() {
+                by_topic.entry(topic).or_default().extend((!member.is_left_out()).then_some(Some(at)));
+            }
+        }
         let mut known = self.ends.ends();
         for part in members.iter().filter_map(Member::part) {
             known.raise_to(&part.scan.ends);
         }
-        let owners =
-            known.iter().map(|(at, _)| (by_topic.get(&at.topic).copied(), at)).map(|(member, at)| (at, member));
+        let takers = |at: &TopicPartition| by_topic.get(&at.topic).map_or(&[None][..], Vec::as_slice);
         let owners: Vec<Owner> =
-            owners.filter(|(_, member)| member.is_none_or(|at| !members[at].is_left_out())).collect();
+            known.iter().flat_map(|(at, _)| takers(&at).iter().map(move |own| (at.clone(), *own))).collect();
+        let end = |at: &TopicPartition, member: Option<usize>| members[member?].part()?.scan.ends.get(at);
         let partition = |(at, member): &Owner| {
             let part = member.and_then(|member| members[member].part());
             let whole_at_ms = self.ends.whole_at_ms(at, part.and_then(|part| part.scan.ends.get(at)));
@@ -112,6 +115,7 @@ impl Session {
                 whole_at_ms: if lacks_rows { i64::MIN } else { whole_at_ms },
                 is_new: part.is_some_and(|part| part.is_new),
                 idle_before: None,
+                is_counted: takers(at).iter().min_by_key(|own| end(at, **own)) == Some(member),
             }
         };
         let mut partitions: Vec<Partition<'a>> = owners.iter().map(partition).collect();

@@ -34,9 +34,11 @@ impl Session {
         let choice = choose(&gathered.facts);
         let waiting_for = self.describe(members, &gathered, choice.obstacle).filter(|_| !choice.has_more);
         let plan = choice.point.map(|point| {
-            let taken: BTreeMap<&TopicPartition, usize> =
-                gathered.owners.iter().map(|(at, _)| at).zip(point.runs.iter().copied()).collect();
-            let cut = |member: &Member| Some(member.part()?.scan.cut_after(|at| taken.get(at).copied().unwrap_or(0)));
+            let taken: BTreeMap<(&TopicPartition, Option<usize>), usize> =
+                gathered.owners.iter().map(|(at, member)| (at, *member)).zip(point.runs.iter().copied()).collect();
+            let cut = |(own, member): (usize, &Member)| {
+                Some(member.part()?.scan.cut_after(|at| taken.get(&(at, Some(own))).copied().unwrap_or(0)))
+            };
             let (last, now_ms) = (point.transactions.checked_sub(1).map(|at| &log.pending[at]), clock::now_ms());
             let lacks = self.lacks(members, &gathered, &point);
             let newest = Newest {
@@ -50,7 +52,12 @@ impl Session {
                 retained_until_ms: now_ms + clock::millis(process.config.transactions.retention),
                 ..self.newest.clone()
             };
-            Plan { point: newest, transactions: point.transactions, lacks, cuts: members.iter().map(cut).collect() }
+            Plan {
+                point: newest,
+                transactions: point.transactions,
+                lacks,
+                cuts: members.iter().enumerate().map(cut).collect(),
+            }
         });
         self.waiting_for = waiting_for;
         (plan, choice.has_more)

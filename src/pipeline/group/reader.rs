@@ -13,7 +13,7 @@ use crate::clock;
 use crate::config::Shares;
 use crate::decode::{BoundaryDecoder, Fault};
 use crate::error::{Error, Result};
-use crate::source::{Delivery, Inbox};
+use crate::source::{Delivery, Inbox, Outbox};
 use crate::transactions::{Log, SourceTables};
 
 /// A pending transaction with its id, its counts and its entry in a hash table.
@@ -54,6 +54,7 @@ impl Shared {
 /// Reading ends when this is dropped.
 pub struct Reader {
     group: Arc<Group>,
+    outbox: Outbox,
     task: JoinHandle<()>,
 }
 
@@ -72,21 +73,21 @@ impl Reader {
     pub fn start(group: &Arc<Group>, shared: &Arc<Shared>, end: Option<Offset>) -> Self {
         let (own, shared) = (group.clone(), shared.clone());
         let inbox = Inbox::new(group.process.budget.inbox_bytes(group.process.view().topics.len()));
-        let from = shared.log().read;
+        let (from, outbox) = (shared.log().read, inbox.outbox.clone());
         group.process.source.read(&partition_of(group), Some(from), &inbox.outbox);
         let task = crate::cpu::spawn(async move {
             let outcome = read(&own, &shared, inbox, end.unwrap_or(Offset::MAX)).await;
             *shared.failure.lock().unwrap_or_else(PoisonError::into_inner) = outcome.err();
             shared.has_read.notify_one();
         });
-        Self { group: group.clone(), task }
+        Self { group: group.clone(), outbox, task }
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
         self.task.abort();
-        self.group.process.source.stop(&partition_of(&self.group));
+        self.group.process.source.stop(&partition_of(&self.group), &self.outbox);
     }
 }
 

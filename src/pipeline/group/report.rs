@@ -25,7 +25,10 @@ impl Session {
         obstacle: Option<Obstacle>,
     ) -> Option<WaitingFor> {
         let (group, config) = (&self.group.topic, &self.group.process.config);
-        let table_of = |partition: usize| Some(config.table_for(&gathered.owners[partition].0.topic).to_string());
+        let table_of = |partition: usize| {
+            let (at, member) = &gathered.owners[partition];
+            Some(member.map_or_else(|| config.table_for(&at.topic), |own| members[own].run.name.clone()).to_string())
+        };
         Some(match obstacle {
             Some(Obstacle::Events { transaction, table, expected, arrived, is_overdue }) => {
                 let (id, source) =

@@ -97,7 +97,7 @@ impl Session {
         let is_own = move |name: &str| {
             *name == *group.topic
                 || group.process.config.wants_from_dump(name)
-                    && group.process.config.group_of_topic(name) == Some(&group.topic)
+                    && group.process.config.groups_of_topic(name).contains(&&group.topic)
         };
         let (topics, at_ms) = match &self.group.targets {
             _ if self.ends.last_ms().is_some_and(|last_ms| now_ms.saturating_sub(last_ms) < interval_ms / 4) => {
@@ -199,7 +199,7 @@ impl Session {
         }
         let config = &self.group.process.config;
         if let Some(topic) =
-            member.run.topics().iter().find(|own| config.group_of_topic(own) != Some(&self.group.topic))
+            member.run.topics().iter().find(|own| config.group_of(&member.run.name, own) != Some(&self.group.topic))
         {
             return Err(Error::bad_setting(format!(
                 "its topic {topic} is not of the connector of {}, and a table moves with one group only; give each \

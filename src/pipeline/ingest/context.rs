@@ -41,7 +41,7 @@ pub struct IngestContext {
 impl IngestContext {
     /// After a flush. With `is_main` the offsets went straight to the main table.
     pub fn stored(&self, main: Option<&Table>, is_main: bool, offsets: Offsets) {
-        self.run.process.source.acknowledge(offsets);
+        self.run.acknowledge(&offsets);
         if is_main {
             self.channels.announce_commit();
         }

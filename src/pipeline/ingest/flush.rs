@@ -20,7 +20,9 @@ struct Flush {
     spans: Spans,
     topic_ids: BTreeMap<Arc<str>, String>,
     charged: usize,
-    found_exclusions: BTreeSet<String>,
+    found_names: BTreeSet<String>,
+    /// Prepared for an earlier flush.
+    waiting: Vec<ChangeBatch>,
 }
 
 impl Flush {
@@ -57,13 +59,22 @@ impl Flush {
         Ok(())
     }
 
-    async fn store(&mut self, batches: Vec<ChangeBatch>, bad_records: BadRecords) -> Result<Flushed> {
+    async fn store(&mut self, batches: Vec<ChangeBatch>, mut bad_records: BadRecords) -> Result<Flushed> {
         let context = self.context.clone();
         let writing = context.run.wait_for_permit(Activity::Ingest, context.run.process.budget.flushes.acquire()).await;
         self.check_topic_ids().await?;
+        // No commit fences the dead letters, and an erasure or a mask may have come since they were read.
+        if bad_records.len() > 0 && self.coordinator.profile.is_some() && !self.coordinator.clone().refresh().await? {
+            return Ok(Flushed::Fenced);
+        }
+        let prepared = self.coordinator.prepare(batches, &mut self.spans, &self.topic_ids)?;
+        for (event, cause) in prepared.bad_records {
+            bad_records.push_place(&event.at, event.offset, event.timestamp_ms, cause);
+        }
         self.store_dead_letters(bad_records).await?;
-        let mut flushed = self.coordinator.flush(batches, &mut self.spans, &self.topic_ids).await?;
-        self.coordinator.record_exclusions(std::mem::take(&mut self.found_exclusions)).await?;
+        let batches = std::mem::take(&mut self.waiting).into_iter().chain(prepared.batches).collect();
+        let mut flushed = self.coordinator.flush(batches, prepared.losses, &mut self.spans, &self.topic_ids).await?;
+        self.coordinator.record_names(std::mem::take(&mut self.found_names)).await?;
         if let (Flushed::Stored(_), Some(target)) = (&flushed, self.coordinator.target_mut()) {
             // A failure is ignored here, since maintenance meets it too and reports it.
             let _ = crate::maintain::bound_metadata(target).await;
@@ -72,7 +83,8 @@ impl Flush {
         drop(writing);
         context.run.process.states.working(&context.run.name, Activity::Ingest);
         let cached = match &mut flushed {
-            Flushed::Fenced | Flushed::Waiting(_) => return Ok(flushed),
+            Flushed::Fenced => return Ok(flushed),
+            Flushed::Waiting(_) => return Ok(prepared.refusal.map_or(flushed, Flushed::Refused)),
             Flushed::Stored(cached) => cached.take(),
             Flushed::Refused(_) => None,
         };
@@ -83,7 +95,7 @@ impl Flush {
         let appends = self.coordinator.profile.is_some() && !self.coordinator.has_changelog();
         let offsets = self.spans.iter().filter_map(|(at, span)| Some((at.clone(), span.from?))).collect();
         context.stored(self.coordinator.main(), appends, offsets);
-        Ok(flushed)
+        Ok(prepared.refusal.filter(|_| matches!(flushed, Flushed::Stored(_))).map_or(flushed, Flushed::Refused))
     }
 }
 
@@ -102,7 +114,7 @@ impl Ingest<'_> {
     /// With `reads_on`, more is decoded meanwhile, and a bad record among it is left in `refusal`.
     pub async fn flush_and(&mut self, reads_on: bool) -> Result<bool> {
         let (context, process) = (self.context, &self.context.run.process);
-        let mut batches = std::mem::take(&mut self.waiting);
+        let mut batches = Vec::new();
         for decoder in self.decoders.values_mut() {
             let (decoded, warnings) = decoder.take()?;
             batches.extend(decoded);
@@ -111,7 +123,7 @@ impl Ingest<'_> {
             }
         }
         let moved = self.spans.values().any(|span| span.from != span.to);
-        if self.is_control() || (!moved && batches.is_empty()) {
+        if self.is_control() || (!moved && batches.is_empty() && self.waiting.is_empty()) {
             // The commit that failed last may have landed after all, and left nothing to do.
             if context.run.lag() == 0 {
                 process.states.working(&context.run.name, Activity::Ingest);
@@ -123,11 +135,12 @@ impl Ingest<'_> {
             settings: self.coordinator.settings(),
             batches: &batches,
             seen: self.decoders.values().flat_map(|decoder| decoder.source_columns()).cloned().collect(),
-            checked: self.coordinator.checked_exclusions(),
+            checked: self.coordinator.checked_names(),
         };
-        let found_exclusions = self.context.services.exclusions.check(&storing, &process.view().topics).await?;
+        let found_names = self.context.services.exclusions.check(&storing, &process.view().topics).await?;
         let mut flush = Flush {
-            found_exclusions,
+            found_names,
+            waiting: std::mem::take(&mut self.waiting),
             context: context.clone(),
             coordinator: self.coordinator.clone(),
             spans: self.spans.clone(),

@@ -6,6 +6,7 @@ mod context;
 mod flush;
 mod parallel;
 mod session;
+mod shared;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

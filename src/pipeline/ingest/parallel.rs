@@ -21,8 +21,10 @@ impl Ingest<'_> {
     pub async fn receive(&mut self, first: Delivery) -> Result<()> {
         self.decode(&first).await?;
         self.parallel_pause = self.parallel_pause.saturating_sub(1);
+        // The tables of a shared chunk already decode side by side.
+        let is_shared = matches!(&first, Delivery::Chunk(chunk) if chunk.decoded.is_some());
         let count = self.context.run.process.budget.decode_threads.min(self.inbox.bytes() / DECODE_PART_BYTES);
-        if count < 2 || self.parallel_pause > 0 {
+        if count < 2 || self.parallel_pause > 0 || is_shared {
             return Ok(());
         }
         let mut jobs = Vec::new();

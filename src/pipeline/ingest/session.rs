@@ -38,7 +38,7 @@ pub struct Ingest<'a> {
     pub spans: Spans,
     /// As they were before the first record was read.
     pub topic_ids: BTreeMap<Arc<str>, String>,
-    /// Decoded batches that wait until a record shows the table's columns and key.
+    /// Prepared batches that wait until a record shows the table's columns and key.
     pub waiting: Vec<ChangeBatch>,
     pub bad_records: BadRecords,
     /// Why reading has ended. The spans end at the record that caused it.
@@ -56,7 +56,13 @@ impl<'a> Ingest<'a> {
         let _loading = context.run.wait_for_permit(Activity::Ingest, process.budget.loads.acquire()).await;
         let mut coordinator =
             Coordinator::inspect(&process.config, &context.services.catalog, &context.run.name, &topics).await?;
-        coordinator.open(&*process.source, context.services.previous_sink.as_deref()).await?;
+        coordinator
+            .open(
+                &*process.source,
+                context.services.previous_sink.as_deref(),
+                process.router.start_of(&context.run.name),
+            )
+            .await?;
         context.channels.is_open.store(true, Relaxed);
         coordinator.check_log(&*process.source).await?;
         coordinator.release_history(process.snapshot_bytes());
@@ -64,7 +70,8 @@ impl<'a> Ingest<'a> {
             .iter()
             .map(|topic| Ok((topic.clone(), Decoder::new(coordinator.decoder_options()?))))
             .collect::<Result<_>>()?;
-        let inbox = Inbox::among(&process.budget.inboxes, process.budget.inbox_bytes(process.view().topics.len()));
+        let inbox_count = process.view().topics.len().max(process.router.table_count());
+        let inbox = Inbox::among(&process.budget.inboxes, process.budget.inbox_bytes(inbox_count));
         Ok(Self {
             context,
             topics,
@@ -212,7 +219,7 @@ impl<'a> Ingest<'a> {
             return Ok(false);
         }
         for (at, _) in self.spans.extract_if(.., |at, _| !ours.contains(at)) {
-            process.source.stop(&at);
+            process.source.stop(&at, &self.inbox.outbox);
         }
         if self.waiting.iter().flat_map(|batch| &batch.events).any(|event| !ours.contains(&event.at)) {
             return Ok(false);
@@ -224,7 +231,7 @@ impl<'a> Ingest<'a> {
         let stored = self.coordinator.stored()?.offsets;
         if self.coordinator.profile.is_some() {
             // A crash may have come between the last commit and its acknowledgement.
-            process.source.acknowledge(stored.iter().filter(|(at, _)| new.contains(at)).collect());
+            self.context.run.acknowledge(&stored.iter().filter(|(at, _)| new.contains(at)).collect());
         }
         for at in new {
             let (from, held) =
@@ -243,7 +250,7 @@ impl<'a> Ingest<'a> {
     pub async fn decode(&mut self, delivery: &Delivery) -> Result<()> {
         let expects = |at: &TopicPartition, from| self.spans.get(at).is_some_and(|span| span.to == from);
         match delivery {
-            Delivery::Chunk(chunk) if expects(&chunk.at, chunk.from) => self.decode_chunk(chunk).await,
+            Delivery::Chunk(chunk) if expects(&chunk.at, chunk.from) => self.decode_or_share(chunk).await,
             Delivery::Failed { at, from, cause } if expects(at, *from) => Err(cause.clone()),
             _ => Ok(()),
         }
@@ -254,13 +261,21 @@ impl<'a> Ingest<'a> {
         self.context.services.limit.as_ref().map_or(chunk.to, |limit| limit.get(&chunk.at).unwrap_or(0).min(chunk.to))
     }
 
-    async fn decode_chunk(&mut self, chunk: &Chunk) -> Result<()> {
+    pub async fn decode_chunk(&mut self, chunk: &Chunk) -> Result<()> {
+        self.decode_chunk_from(chunk, 0).await
+    }
+
+    /// The first `done` records are decoded already.
+    pub async fn decode_chunk_from(&mut self, chunk: &Chunk, done: usize) -> Result<()> {
         let (process, end) = (&self.context.run.process, self.end_of(chunk));
         let (mut reached, mut outcome) = (end.max(chunk.from.unwrap_or(0)), Ok(()));
         if end < chunk.to {
-            process.source.stop(&chunk.at);
+            process.source.stop(&chunk.at, &self.inbox.outbox);
         }
         let mut records = chunk.records.unpack();
+        for _ in 0..done {
+            records.next_record();
+        }
         while let Some(record) = records.next_record().filter(|record| record.offset < end) {
             let Some(decoder) = self.decoders.get_mut(&chunk.at.topic) else { break };
             let fault = match decoder.decode(&chunk.at, &record) {
@@ -320,7 +335,11 @@ impl<'a> Ingest<'a> {
             )));
         }
         decoder.skip(at, record);
-        self.bad_records.push(at, record, cause, self.coordinator.settings());
+        let hides_values = self.coordinator.settings().hides_values() || self.coordinator.has_erasures();
+        match hides_values || self.context.run.process.config.hides_values_of(&at.topic) {
+            true => self.bad_records.push_place(at, record.offset, record.timestamp_ms, cause),
+            false => self.bad_records.push(at, record, cause),
+        }
         Ok(())
     }
 }
@@ -328,7 +347,7 @@ impl<'a> Ingest<'a> {
 impl Drop for Ingest<'_> {
     fn drop(&mut self) {
         for at in self.spans.keys() {
-            self.context.run.process.source.stop(at);
+            self.context.run.process.source.stop(at, &self.inbox.outbox);
         }
         self.context.run.process.budget.charge(&mut self.charged, 0);
     }

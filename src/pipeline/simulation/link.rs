@@ -17,7 +17,7 @@ use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::clock;
 use crate::config::{Start, TableName};
 use crate::error::{Error, Result};
-use crate::source::{Outbox, Reading, Sampler, Source, Topic, Topics, View};
+use crate::source::{Outbox, Reading, Readings, Sampler, Source, Topic, Topics, View};
 use crate::storage::{Listed, Store, Upload};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ pub struct Link {
     view: Mutex<Arc<View>>,
     /// One for each receiver, since a channel wakes its receivers in an order that no seed decides.
     watchers: Mutex<Vec<watch::Sender<Arc<View>>>>,
-    readings: Mutex<BTreeMap<TopicPartition, Reading>>,
+    readings: Mutex<BTreeMap<TopicPartition, Readings>>,
 }
 
 impl Link {
@@ -96,16 +96,16 @@ impl Link {
         for (at, reading) in self.readings.lock().unwrap().iter_mut().filter(|_| !self.world.fault(5)) {
             self.world.with(|shared| {
                 for message in shared.partitions().into_iter().filter(|(own, _)| own == at).flat_map(|(_, own)| own) {
-                    if reading.wants(message.offset) {
-                        reading.records.push(
+                    let Ok(()) = reading.offer(message.offset, |records| {
+                        records.push(
                             message.offset,
                             message.timestamp_ms,
                             message.key.as_deref().map(str::as_bytes),
                             message.value.as_deref().map(str::as_bytes),
                             message.run.as_ref().map(|run| (&b"__debezium.context.runId"[..], Some(run.as_bytes()))),
                         );
-                        reading.reach(message.offset + 1);
-                    }
+                        Ok::<_, std::convert::Infallible>(())
+                    });
                 }
             });
             reading.send();
@@ -300,12 +300,18 @@ impl Source for Link {
     }
 
     fn read(&self, at: &TopicPartition, from: Option<Offset>, outbox: &Outbox) {
-        self.readings.lock().unwrap().insert(at.clone(), Reading::new(at.clone(), from, outbox.clone()));
+        self.readings.lock().unwrap().entry(at.clone()).or_default().add(Reading::new(
+            at.clone(),
+            from,
+            outbox.clone(),
+        ));
         self.deliver();
     }
 
-    fn stop(&self, at: &TopicPartition) {
-        self.readings.lock().unwrap().remove(at);
+    fn stop(&self, at: &TopicPartition, outbox: &Outbox) {
+        let mut readings = self.readings.lock().unwrap();
+        readings.entry(at.clone()).or_default().remove(outbox);
+        readings.retain(|_, own| !own.is_empty());
     }
 
     fn acknowledge(&self, _: Offsets) {}

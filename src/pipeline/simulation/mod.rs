@@ -3,7 +3,6 @@
 //! Every snapshot of the main table is compared with a model as it lands. `tests/simulate` runs other seeds.
 
 mod bank;
-mod fan_out;
 mod group;
 mod group_check;
 mod link;

@@ -184,7 +184,7 @@ impl Timeline {
         for entry in contents.data() {
             let file = data_file(&directory, entry);
             if let Some(copy) = self.view.showing(&file).filter(|shown| file.name.as_ref() != Some(*shown)) {
-                edit.added.push(entry.copied_to(&format!("{directory}/{copy}"))?);
+                edit.added.push(entry.copied_to(table, &format!("{directory}/{copy}"))?);
                 edit.removed.push(Arc::clone(entry));
             }
         }

@@ -67,6 +67,9 @@ impl Table {
                 "its files waited for more than half of `maintenance.orphan_grace`, so they may have been cleaned up",
             ));
         }
+        if edit.added.iter().any(|new| new.generation < self.generation()) {
+            return Err(Error::stale("rows were erased while its files were being written"));
+        }
         let (schema, mut updates) = match &edit.schema {
             Some(schema) => self.schema_updates(schema.clone()).map(|(schema, updates)| (Arc::new(schema), updates))?,
             None => (self.schema().clone(), Vec::new()),

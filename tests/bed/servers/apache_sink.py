@@ -47,6 +47,16 @@ def transforms(**options: Keys) -> Keys:
     return keys
 
 
+def chain(*steps: tuple[str, Keys]) -> Keys:
+    """The keys of a chain of Kafka's and Iceberg's transforms, each a class without its package and its options."""
+    keys = {"transforms": ",".join(f"t{number}" for number in range(len(steps)))}
+    for number, (name, own) in enumerate(steps):
+        project = "iceberg" if name == "CopyValue" or name.endswith("Transform") else "kafka"
+        options = {"type": f"org.apache.{project}.connect.transforms.{name}", **own}
+        keys |= {f"transforms.t{number}.{option}": value for option, value in options.items()}
+    return keys
+
+
 def connector(name: str, directory: Path, topic: str, more: Keys) -> Keys:
     """A connector with a SQLite catalog in `directory`. It writes `lake.orders`, unless `more` routes."""
     directory.mkdir(parents=True, exist_ok=True)

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
 from bed.frazil import Frazil
 from bed.jobs.sink import Sink
-from bed.tables.stored import Stored, read_avro
+from bed.tables.decode import Value, decoded, spellings
+from bed.tables.stored import Stored
 
 # Short enough to stand whole in a manifest's bounds.
 SECRET = "ann@hidden.org"
@@ -25,17 +24,15 @@ def table_files(frazil: Frazil) -> dict[Path, bytes]:
     }
 
 
-def decoded(path: Path, data: bytes) -> str:
-    if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
-        file = pq.ParquetFile(path)
-        return repr((file.read().to_pylist(), file.metadata.to_dict()))
-    return repr(read_avro(str(path))) if data.startswith(b"Obj\x01") else ""
+def holders(frazil: Frazil, *values: Value) -> set[Path]:
+    """The files of the warehouse and the state directory that hold any of the values, by default SECRET.
 
-
-def holders(frazil: Frazil, value: str = SECRET) -> set[Path]:
-    """The files of the warehouse and the state directory that hold a text, in their bytes or once decoded."""
+    It looks at their names, their bytes and what those decode to. A file that does not decode fails the test.
+    """
     files = contents(frazil.local_warehouse()) | contents(frazil.state_dir)
-    return {path for path, data in files.items() if value.encode() in data or value in decoded(path, data)}
+    texts = {path: b"%b\n%b" % (bytes(path), decoded(path, data)) for path, data in files.items()}
+    wanted = [spelling for value in values or [SECRET] for spelling in spellings(value)]
+    return {path for path, text in texts.items() if any(spelling in text for spelling in wanted)}
 
 
 def make_legacy(sink: Sink) -> None:
