@@ -244,10 +244,10 @@ impl Window {
         Ok(arrow::compute::interleave(&arrays, &events.map(|event| self.places[event]).collect::<Vec<_>>())?)
     }
 
-    /// Whether the event's row has a value in some column beside `except`.
-    pub fn has_values(&self, event: usize, except: &[usize]) -> bool {
+    /// Whether the event's row has a value in one of `columns`.
+    pub fn has_values(&self, event: usize, columns: &[usize]) -> bool {
         let (batch, row) = self.places[event];
-        self.batches[batch].iter().enumerate().any(|(at, array)| !except.contains(&at) && array.is_valid(row))
+        columns.iter().any(|at| self.batches[batch][*at].is_valid(row))
     }
 
     /// A value for each event from `first` on, computed a batch at a time.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Coordinator;
 use super::decide::{Spans, stop_before};
 use crate::change::{Cause, ChangeBatch, Event, Flag, RecordFormat};
-use crate::config::{Config, Framing, Mode, TableName, TableSettings};
+use crate::config::{Config, Framing, Mask, Mode, TableName, TableSettings};
 use crate::decode::Options;
 use crate::error::{Error, Result};
 use crate::table::profile::{self, Profile};
@@ -72,9 +72,12 @@ pub async fn outdated_parts(main: &Table) -> Result<Vec<String>> {
 pub async fn check(main: &Table) -> Result<()> {
     let (name, parts) = (&main.name, outdated_parts(main).await?);
     if !parts.is_empty() {
+        let is_hashed =
+            |(column, mask): (&String, &Mask)| *mask == Mask::Hash && parts.contains(&format!("mask.{column}"));
+        let secret = if main.settings().shaping.masks.iter().any(is_hashed) { " or `masking.secret`" } else { "" };
         return Err(Error::stop(format!(
-            "its rows were made under another `{}`. `frazil rebuild {name}` makes them again; or else restore that setting, where \
-             where = \"\", compute = {{}} and mask = {{}} take back what it has stored",
+            "its rows were made under another `{}`{secret}. `frazil rebuild {name}` makes them again. Or else restore the old \
+             setting; to have none, set where = \"\", compute = {{}} or mask = {{}}",
             parts.join("`, `")
         )));
     }

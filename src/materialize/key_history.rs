@@ -55,7 +55,7 @@ fn is_routed_apart(tombstone: &Event, other: &Event, follows_gap: bool) -> bool 
 
 impl Round<'_> {
     /// The last applied event of each key.
-    async fn last_events(&self, topic: &str, keys: &HashSet<Key>) -> Result<HashMap<Key, Event>> {
+    pub async fn last_events(&self, topic: &str, keys: &HashSet<Key>) -> Result<HashMap<Key, Event>> {
         let mut found = self.history(topic).last_of(keys).await?;
         let trimmed: HashSet<Key> = keys.iter().filter(|key| !found.contains_key(*key)).copied().collect();
         if !trimmed.is_empty() && self.original.is_none() && self.table.state()?.epoch == 0 {
@@ -109,72 +109,6 @@ impl Round<'_> {
         };
         chosen.retain(|at| !is_lone(*at) || counts(*at));
         Ok(())
-    }
-
-    /// Under a deferrable key, `SET id = id + 1` moves a row to a key whose row has not moved yet. The delete that
-    /// follows is that row's, so it is taken out of `order`. Returns the inserts that displaced a row so.
-    pub async fn follow_shifted_keys(
-        &mut self,
-        window: &Window,
-        keys: &[Key],
-        order: &mut Vec<usize>,
-    ) -> Result<HashSet<usize>> {
-        let (events, mut displacing, mut dropped) = (&window.events, HashSet::new(), HashSet::<usize>::new());
-        let moved: HashSet<Key> =
-            order.iter().filter(|at| events[**at].has(Flag::KeyChange)).map(|at| keys[*at]).collect();
-        let mut by_key: HashMap<Key, Vec<usize>> = HashMap::new();
-        for at in order.iter().filter(|at| moved.contains(&keys[**at]) && events[**at].op != Op::Tombstone) {
-            by_key.entry(keys[*at]).or_default().push(*at);
-        }
-        by_key.retain(|_, own| own.windows(2).any(|pair| events[pair[0]].may_displace(&events[pair[1]])));
-        if by_key.is_empty() {
-            return Ok(displacing);
-        }
-        let (asked, whole_row): (Vec<Key>, _) =
-            (by_key.keys().copied().collect(), identity(self.columns, &[], self.settings));
-        let stored: HashSet<Key> =
-            self.index_for(window).await?.find(&asked)?.into_iter().map(|(at, _)| asked[at]).collect();
-        let rows = window.per_event(0, |arrays| Ok(whole_row.hash_row(arrays)))?;
-        for (key, own) in by_key {
-            // The event that wrote the key's row. None inside stands for one from before this cut, which a filter may
-            // have left out.
-            let mut row: Option<Option<usize>> =
-                (stored.contains(&key) || self.settings.shaping.picks_rows()).then_some(None);
-            let mut last: Option<&Event> = None;
-            for (turn, &at) in own.iter().enumerate() {
-                if dropped.contains(&at) || last.is_some_and(|last| events[at].loses_to(last)) {
-                    continue;
-                }
-                let is_new = last.is_none_or(|last| {
-                    last.source_order() != events[at].source_order()
-                        || row.flatten().is_none_or(|own| rows[own] != rows[at])
-                });
-                let delete = own
-                    .get(turn + 1)
-                    .copied()
-                    .filter(|next| row.is_some() && is_new && events[at].may_displace(&events[*next]));
-                // Only a whole old row says which of the two goes, and a deferrable key cannot be the replica identity.
-                match delete
-                    .filter(|delete| rows[*delete] != rows[at] && window.has_values(*delete, &self.identity.places))
-                {
-                    Some(delete) => {
-                        displacing.insert(at);
-                        let is_same = |other: &&usize| {
-                            events[**other].op == Op::Delete
-                                && events[**other].source_order() == events[delete].source_order()
-                                && rows[**other] == rows[delete]
-                        };
-                        // The connector may have sent it again.
-                        dropped.extend(own[turn..].iter().filter(is_same));
-                        row = Some(Some(at));
-                    }
-                    None => row = events[at].op.writes_row().then_some(Some(at)),
-                }
-                last = Some(&events[at]);
-            }
-        }
-        order.retain(|at| !dropped.contains(at));
-        Ok(displacing)
     }
 
     /// A late insert is folded only with those applied events that the row depends on. The delete before it may not be

@@ -20,7 +20,7 @@ use super::round::{Draft, Round, unavailable_value};
 use super::{shared_rows, sources};
 use crate::change::{Cause, Event, Flag, Key, Op};
 use crate::changelog::Window;
-use crate::config::{DELETED_COLUMN, DeleteFormat, SOURCE_TABLE_COLUMN};
+use crate::config::DeleteFormat;
 use crate::error::Result;
 use crate::table::delete_files::write_keys;
 use crate::table::{Edit, PartitionKey, Sharing, TableWriter};
@@ -141,14 +141,8 @@ impl Round<'_> {
         first_applied: usize,
         mut ranks: Option<&mut Ranks>,
     ) -> Folded {
-        let is_own = |name: &str| {
-            name == DELETED_COLUMN
-                || name == SOURCE_TABLE_COLUMN
-                || self.settings.metadata_columns.iter().any(|fact| fact.column_name() == name)
-        };
-        let kept: Vec<usize> = (0..self.columns.len())
-            .filter(|at| !self.identity.places.contains(at) && !is_own(&self.columns[*at].name))
-            .collect();
+        let mut kept = self.source_columns();
+        kept.retain(|at| !self.identity.places.contains(at));
         let by_name = self.places_by_name();
         let notes_departures = window.events.iter().any(|event| event.op == Op::Create && event.unavailable.is_some());
         let mut all = Folded::default();

@@ -53,6 +53,7 @@ mod schema_diff;
 mod shard;
 mod shared_keys;
 mod shared_rows;
+mod shifted_keys;
 mod snapshots;
 mod sources;
 mod stored_rows;

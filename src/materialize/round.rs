@@ -19,7 +19,7 @@ use super::transitions::Context;
 use crate::change::{Cause, Column, Event, Key, Offsets, SourceOrder};
 use crate::changelog::schemas::Schemas;
 use crate::changelog::{Projection, Window};
-use crate::config::{DeleteFormat, TableSettings};
+use crate::config::{DELETED_COLUMN, DeleteFormat, SOURCE_TABLE_COLUMN, TableSettings, VERSION_COLUMNS};
 use crate::error::{Error, Result};
 use crate::table::profile::Profile;
 use crate::table::{Contents, Edit, LiveRows, NewFile, Table, Written};
@@ -176,6 +176,17 @@ impl<'a> Round<'a> {
     /// For a doubt that only a later truncate or snapshot of the event's source table ends.
     pub fn doubt_event(&mut self, cause: Cause, what: &str, event: &Event, since: SourceOrder) {
         self.doubt_since(Doubt::new(cause, &sources::name_of(self.memory, event), what), since, 1);
+    }
+
+    /// The places of the columns that the source's rows fill.
+    pub fn source_columns(&self) -> Vec<usize> {
+        let is_added = |name: &str| {
+            (self.profile.keeps_versions && VERSION_COLUMNS.contains(&name))
+                || (self.settings.soft_deletes && name == DELETED_COLUMN)
+                || name == SOURCE_TABLE_COLUMN
+                || self.settings.metadata_columns.iter().any(|fact| fact.column_name() == name)
+        };
+        (0..self.columns.len()).filter(|at| !is_added(&self.columns[*at].name)).collect()
     }
 
     /// Counts the doubted rows whose loss is accepted. Returns whether the changes can be committed as they are.

@@ -21,6 +21,14 @@ fn is_row(event: &Event, has_key: bool) -> bool {
     event.is_in_full_snapshot() && (has_key || event.position.is_some() || event.has(Flag::InSnapshot))
 }
 
+/// Whether a lagging partition brings a row of a snapshot before `known`. MongoDB's rows do not share a position.
+fn is_of_earlier(event: &Event, known: &SnapshotMemory) -> bool {
+    let (own, start) = (event.source_order(), known.source_order);
+    own.position.zip(start.position).is_some_and(|(own, start)| own < start)
+        && own.ts_ms < start.ts_ms
+        && event.schema.as_ref().is_some_and(|schema| !schema.is_mongodb())
+}
+
 /// Whether a snapshot's row is not one of `known`.
 fn begins_another(event: &Event, known: &SnapshotMemory, circumstances: Circumstances) -> bool {
     let (ts_ms, has_moved) = (event.source_order().ts_ms, known.source_order.position != event.position);
@@ -65,6 +73,7 @@ pub fn note(event: &Event, known: &mut Option<SnapshotMemory>, circumstances: Ci
         return true;
     }
     let snapshot = match known {
+        Some(known) if has_key && is_of_earlier(event, known) => return true,
         Some(known) if !begins_another(event, known, circumstances) => known,
         Some(known) if source_order.is_older_than(&known.source_order) => return has_key,
         _ => known.insert(SnapshotMemory {

@@ -22,7 +22,7 @@ use super::version_events::correct_ends;
 use super::versions::{self, Chain, Comparer, Rules, Values, Version};
 use crate::change::{Event, Flag, Key, Op};
 use crate::changelog::{Place, Window};
-use crate::config::{IS_CURRENT, SOURCE_TABLE_COLUMN, VALID_FROM, VALID_TO, VERSION_COLUMNS};
+use crate::config::{IS_CURRENT, VALID_FROM, VALID_TO, VERSION_COLUMNS};
 use crate::error::Result;
 use crate::table::{Contents, Edit, FileReader, Selection, TableWriter, runs_to_open};
 
@@ -53,15 +53,6 @@ fn add(rows: &mut Touched, location: Location) {
 }
 
 impl Round<'_> {
-    /// The places of the columns that the source's rows fill.
-    pub fn source_columns(&self) -> Vec<usize> {
-        let is_added = |name: &str| {
-            let mut facts = self.settings.metadata_columns.iter().map(|fact| fact.column_name());
-            VERSION_COLUMNS.contains(&name) || name == SOURCE_TABLE_COLUMN || facts.any(|fact| fact == name)
-        };
-        (0..self.columns.len()).filter(|at| !is_added(&self.columns[*at].name)).collect()
-    }
-
     fn place_of(&self, name: &str) -> usize {
         self.columns.iter().position(|column| column.name == name).unwrap_or_default()
     }

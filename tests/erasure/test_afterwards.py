@@ -70,7 +70,7 @@ def test_a_rebuild_in_shards(sink, people):
     fill(sink, people)
     erase(sink)
     for shard in "0/2", "1/2":
-        rebuild(sink, "--shard", shard)
+        rebuild(sink, "--shard", shard, "--accept-loss")
     sink.frazil.call("rebuild", ITEMS, "--finish")
     assert_nowhere(sink.frazil, KEY, *EMAILS)
     assert sink.rows() == OTHERS

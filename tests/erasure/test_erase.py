@@ -413,8 +413,8 @@ def test_what_killed_runs_left_goes_too(sink, people, items):
     found, left = holders(sink.frazil, *EMAILS), set()
     for table in items, items.changelog():
         left.add(shutil.copy(min(table.paths(DATA) & found), table.new_data_file()))
-        manifest = min(path for path in table.named() & found if path.suffix == ".avro")
-        left.add(shutil.copy(manifest, manifest.with_name(f"{uuid.uuid4()}-m0.avro")))
+    manifest = min(path for path in items.named() & found if path.suffix == ".avro")
+    left.add(shutil.copy(manifest, manifest.with_name(f"{uuid.uuid4()}-m0.avro")))
     # The working copy of a `verify` or `rebuild`.
     (refold := sink.frazil.state_dir / "refold-killed").mkdir()
     shutil.copy(sink.frazil.warehouse / "catalog.db", refold)

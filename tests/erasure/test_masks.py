@@ -274,7 +274,7 @@ def test_a_misspelt_mask_is_refused(sink, people, place, name):
     rule = {"mask": {name: "hash"}}
     sink.configure(**{"defaults": rule} if place == "default" else {"tables": {ITEMS: rule}})
     assert_refused(sink, people.insert(**ANN), "mask", name, "email")
-    done = sink.frazil.call("check", "--from-file", sink.dump, status=2)
+    done = sink.frazil.call("check", "--from-file", sink.dump, status=1)
     assert_mentions(done.stdout + done.stderr, name)
     assert_nowhere(sink.frazil, EMAIL)
 

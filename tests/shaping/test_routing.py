@@ -317,7 +317,8 @@ def test_check_tries_the_tables_that_are_made_on_demand(sink, regional):
     sink.set(US, where="regoin = 'US'")
     dump = sink.write(regional.insert(id=1, region="EU"), regional.insert(id=2, region="US"))
     lines = sink.frazil.call("check", "--from-file", dump, status=1).stdout.splitlines()
-    assert [line.split()[-1] for line in lines if line.startswith("FAILED")] == [US]
+    [failure] = [line for line in lines if line.startswith("FAILED")]
+    assert_mentions(failure, US, "regoin")
 
 
 def test_a_rebuild_takes_a_changed_pattern_that_no_run_has_seen(sink, regional):

@@ -35,6 +35,28 @@ def test_shifted_keys_may_be_replayed_in_the_same_cut(sink, source):
     assert sink.column("v") == {2: "a", 3: "b", 4: "c"}
 
 
+@pytest.mark.parametrize("old", [None, ""], ids=["null", "made up"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"soft_deletes": True}, {"metadata_columns": ["op"]}, {"compute": {"w": "coalesce(v, 'none')"}}]
+)
+def test_a_key_may_change_twice_in_a_filtered_table_in_one_transaction(sink, source, settings, old):
+    sink.set(where="v = 'a'", **settings)
+    sink.feed(source.insert(id=1, v="a"))
+    start = source.advance()
+    for id in 1, 2:
+        source.position = Position(source.position.lsn, start.ts_ms)
+        sink.write(source.change_key({"id": id, "v": old}, id=id + 1, v="a"))
+    sink.feed()
+    assert [row["id"] for row in sink.rows() if not row.get("_deleted")] == [3]
+
+
+def test_a_key_may_shift_onto_that_of_a_row_that_a_filter_leaves_out(sink, source):
+    sink.set(where="v <> 'b'")
+    sink.feed([source.insert(id=id, v=v) for id, v in enumerate("abc", 1)])
+    sink.feed(shift(source, "abc"))
+    assert sink.column("v") == {2: "a", 4: "c"}
+
+
 def test_a_shared_key_shows_also_across_a_commit_inside_the_snapshot(sink, source, each_format):
     first, *rest = source.read_all({"id": 1, "v": "a"}, {"id": 1, "v": "b"}, {"id": 2, "v": "c"})
     sink.feed(first)
