@@ -95,12 +95,15 @@ impl Rows<'_> {
             }
             Mode::Upsert => self.note_what_is_lacking(plan, &mut event, options),
         }
-        let has_row = event.op.writes_row() || event.op == Op::Delete;
+        let is_delete = event.op == Op::Delete;
+        let has_row = event.op.writes_row() || is_delete;
         let is_whole = self.has_all_columns && (event.op.writes_row() || plan.has_schema());
         let has_key = self.key.is_some() || (self.is_keyless && options.follows_kafka_key);
         plan.end_row(event);
-        if self.mode == Mode::Upsert && has_row {
-            let schema = plan.source_schema(is_whole, has_key, options);
+        // Only this tells a null in an appended old row from a column that the source has renamed.
+        let shows_columns = self.mode == Mode::Append && is_delete && self.row.is_some() && !plan.has_schema();
+        if (self.mode == Mode::Upsert && has_row) || shows_columns {
+            let schema = plan.source_schema(is_whole || (shows_columns && self.has_all_columns), has_key, options);
             for event in &mut plan.events[start..] {
                 event.schema = Some(schema.clone());
             }

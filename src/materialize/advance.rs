@@ -85,7 +85,9 @@ impl Materializer {
             key: &inputs.profile.key,
         };
         let mut later = Vec::new();
-        for events in cut.window.by_topic().into_values() {
+        for mut events in cut.window.by_topic().into_values() {
+            // A tombstone has only Kafka's later time, which would hold its partition back.
+            events.retain(|at| !order::follows_delete(&cut.window.events, *at));
             let (count, topic) = (events.len(), &cut.window.events[events[0]].at.topic);
             let first = progress.state.fold.entry(topic.clone()).or_default();
             if first.source.is_none() && events.iter().any(|at| cut.window.events[*at].source.is_some()) {

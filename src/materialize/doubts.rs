@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::deletes::Touched;
 use super::location::Location;
 use super::sources::Memories;
-use crate::change::{Cause, FoldMemory, SourceOrder};
+use crate::change::{Cause, Event, FoldMemory, Offset, SourceOrder, TopicPartition};
 use crate::table::LiveRows;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +38,8 @@ enum Extent {
     Rows(Touched),
     /// The source table is truncated or snapshotted after this. The number is how often the cause was met.
     Since(SourceOrder, u64),
+    /// The same for each of these events, or it is folded again and then has what it lacked.
+    Events(BTreeMap<(TopicPartition, Offset), SourceOrder>),
 }
 
 impl Extent {
@@ -45,6 +47,7 @@ impl Extent {
         match self {
             Self::Rows(rows) => count(rows),
             Self::Since(_, count) => *count,
+            Self::Events(events) => events.len() as u64,
         }
     }
 }
@@ -113,6 +116,25 @@ impl Doubts {
         }
     }
 
+    pub fn add_event(&mut self, doubt: Doubt, event: &Event) {
+        if let (Extent::Events(events), _) =
+            self.0.entry(doubt).or_insert((Extent::Events(BTreeMap::new()), Instant::now()))
+        {
+            events.insert((event.at.clone(), event.offset), event.source_order());
+        }
+    }
+
+    /// Returns whether there was a doubt about it. `lift` drops the doubts that are left without an event.
+    pub fn forget_event(&mut self, event: &Event) -> bool {
+        let mut was_doubted = false;
+        for (extent, _) in self.0.values_mut() {
+            if let Extent::Events(events) = extent {
+                was_doubted |= events.remove(&(event.at.clone(), event.offset)).is_some();
+            }
+        }
+        was_doubted
+    }
+
     /// Returns the moment at which the first of them arose.
     pub fn remove(&mut self, is_over: impl Fn(&Doubt) -> bool) -> Option<Instant> {
         self.0.extract_if(.., |doubt, _| is_over(doubt)).map(|(_, (_, since))| since).min()
@@ -156,6 +178,10 @@ impl Doubts {
                 !rows.is_empty()
             }
             Extent::Since(since, _) => !memories.get(&doubt.source).is_some_and(|memory| is_decided(*since, memory)),
+            Extent::Events(events) => {
+                events.retain(|_, since| !memories.get(&doubt.source).is_some_and(|memory| is_decided(*since, memory)));
+                !events.is_empty()
+            }
         });
     }
 }

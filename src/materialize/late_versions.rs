@@ -10,7 +10,7 @@ use hashbrown::{HashMap, HashSet};
 use super::location::Location;
 use super::order::{self, Selected};
 use super::round::Round;
-use super::version_events::{Suspect, drop_replays, is_late_for, is_overtaken, key_of, suspects};
+use super::version_events::{Suspect, drop_replays, is_late_for, is_overtaken, key_of, new_events, suspects};
 use crate::change::{Event, Key, Op, Position, RecordFormat, SourceOrder, hash_rows};
 use crate::changelog::Window;
 use crate::config::{VALID_FROM, VALID_TO};
@@ -90,7 +90,7 @@ impl Round<'_> {
         order: &mut Vec<usize>,
         mut suspects: Vec<Suspect>,
     ) -> Result<HashMap<Key, i64>> {
-        let (trimmed_ms, first_applied) = (self.changelog.state()?.trimmed_ms, hashed.keys.len());
+        let trimmed_ms = self.changelog.state()?.trimmed_ms;
         let time_ms = |window: &Window, at: usize| window.events[at].source_order().ts_ms;
         // The changelog no longer shows what such an event repeats.
         let is_old_replay = |own: &mut Suspect| own.is_sent_again && Some(time_ms(hashed.window, own.at)) <= trimmed_ms;
@@ -110,13 +110,11 @@ impl Round<'_> {
             let pick = |event: &Event, key| event.op == Op::Truncate || is_since(event, key);
             applied = self.load_applied(hashed, (topic, first.ts_ms.saturating_sub(slack_ms)), pick).await?;
         }
-        let mut kept = order::merge(&hashed.window.events, applied.into_iter().chain(order.iter().copied()));
-        drop_replays(&hashed.window.events, &hashed.keys, &hashed.rows, &mut kept);
-        let mut applied: HashMap<Key, Vec<usize>> = HashMap::new();
-        for at in kept.extract_if(.., |at| *at >= first_applied) {
-            applied.entry(key_of(&hashed.window.events[at], hashed.keys[at])).or_default().push(at);
+        *order = new_events(&hashed.window.events, &hashed.keys, &hashed.rows, order, &applied);
+        let mut by_key: HashMap<Key, Vec<usize>> = HashMap::new();
+        for at in applied {
+            by_key.entry(key_of(&hashed.window.events[at], hashed.keys[at])).or_default().push(at);
         }
-        *order = kept;
         let kept: HashSet<usize> = order.iter().copied().collect();
         suspects.retain(|own| kept.contains(&own.at));
 
@@ -124,7 +122,7 @@ impl Round<'_> {
         let mut note =
             |key: Key, time_ms: i64| _ = late.entry(key).and_modify(|own| *own = time_ms.min(*own)).or_insert(time_ms);
         let truncates: Vec<&Event> =
-            applied.values().flatten().map(|at| &events[*at]).filter(|own| own.op == Op::Truncate).collect();
+            by_key.values().flatten().map(|at| &events[*at]).filter(|own| own.op == Op::Truncate).collect();
         for (event, key) in suspects.iter().map(|own| (&events[own.at], hashed.keys[own.at])) {
             if event.op == Op::Truncate {
                 let is_newer = |other: &Event, key: Option<Key>, _| {
@@ -142,7 +140,7 @@ impl Round<'_> {
                 }
                 continue;
             }
-            let others = applied.get(&key).into_iter().flatten().map(|at| &events[*at]);
+            let others = by_key.get(&key).into_iter().flatten().map(|at| &events[*at]);
             if others.chain(truncates.iter().copied()).any(|other| is_overtaken(event, other)) {
                 note(key, event.source_order().ts_ms);
             }
@@ -189,9 +187,9 @@ impl Round<'_> {
         Ok(found)
     }
 
-    /// The new keys of the applied key changes whose deletes are folded again, and which took values from those rows.
-    async fn find_arrived_keys(&self, window: &Window, topic: &str, applied: &[usize]) -> Result<HashMap<Key, i64>> {
-        let deletes = || applied.iter().map(|at| &window.events[*at]).filter(|event| event.op == Op::Delete);
+    /// The new keys of the applied key changes that need values from the rows which deletes among `folded` remove.
+    async fn find_arrived_keys(&self, window: &Window, topic: &str, folded: &[usize]) -> Result<HashMap<Key, i64>> {
+        let deletes = || folded.iter().map(|at| &window.events[*at]).filter(|event| event.op == Op::Delete);
         let (wanted, mut found) =
             (HashSet::<Position>::from_iter(deletes().filter_map(|own| own.position)), HashMap::new());
         if let Some(since_ms) = deletes().map(|event| event.source_order().ts_ms).min().filter(|_| !wanted.is_empty()) {
@@ -278,7 +276,10 @@ impl Round<'_> {
         selected: &BTreeMap<Arc<str>, Selected>,
     ) -> Result<(Vec<usize>, HashMap<Key, Refold>)> {
         let events = &hashed.window.events;
-        let suspects = selected.values().flat_map(|own| suspects(events, &own.events, &own.before)).collect();
+        let suspects: Vec<Suspect> =
+            selected.values().flat_map(|own| suspects(events, &own.events, &own.before)).collect();
+        let late_deletes: HashSet<usize> =
+            suspects.iter().map(|own| own.at).filter(|at| events[*at].op == Op::Delete).collect();
         let mut order = order::join(events, selected.values());
         order.retain(|at| !events[*at].is_erased());
         let mut late = self.find_late_keys(hashed, topic, &mut order, suspects).await?;
@@ -289,10 +290,11 @@ impl Round<'_> {
             return Err(too_late());
         }
         let (new, mut refolds, mut applied) = (order.clone(), HashMap::<Key, Refold>::new(), Vec::new());
+        let late_deletes: Vec<usize> = new.iter().copied().filter(|at| late_deletes.contains(at)).collect();
         // A key change can take values from its old key's row, so either key is refolded with the other.
         loop {
             let mut is_settled = !refolds.is_empty() || late.is_empty();
-            let arrived = self.find_arrived_keys(hashed.window, topic, &applied).await?;
+            let arrived = self.find_arrived_keys(hashed.window, topic, &[&late_deletes[..], &applied].concat()).await?;
             for (key, time_ms) in self.find_departed_keys(hashed, topic, &order).await?.into_iter().chain(arrived) {
                 if late.get(&key).is_none_or(|known| time_ms < *known) {
                     late.insert(key, time_ms);

@@ -35,6 +35,12 @@ pub fn merge(events: &[Event], chosen: impl Iterator<Item = usize>) -> Vec<usize
     merged
 }
 
+/// Whether the event is the tombstone of the one before it.
+pub fn follows_delete(events: &[Event], at: usize) -> bool {
+    let is_its_delete = |before: &Event| before.op == Op::Delete && before.at == events[at].at;
+    events[at].op == Op::Tombstone && events[..at].last().is_some_and(is_its_delete)
+}
+
 /// A truncate, which removes everything older of its source table.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {

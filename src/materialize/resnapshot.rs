@@ -45,9 +45,7 @@ impl<'a> Round<'a> {
             self.identity.hash_row(&window.batches[0])
         };
         let history = self.history(sources::topic_of(name));
-        let is_own = |event: &Event| {
-            history.has_applied(event) && !event.has(Flag::LeftOut) && *sources::name_of(self.memory, event) == *name
-        };
+        let is_own = |event: &Event| history.has_applied(event) && *sources::name_of(self.memory, event) == *name;
         let own = hashes.into_iter().enumerate().filter(|(at, _)| is_own(&window.events[*at])).collect();
         Ok(Some((window, own)))
     }
@@ -77,7 +75,7 @@ impl<'a> Round<'a> {
         let (mut rows, mut scan) = (self.current_rows_of(name).await?, self.scan(name, snapshot).await?);
         let confirms = |event: &Event| {
             let is_its_row = event.is_in_full_snapshot() && event.source_order().ts_ms >= snapshot.source_order.ts_ms;
-            event.op.writes_row()
+            event.leaves_row()
                 && (is_its_row || snapshots::contains(snapshot, event) || snapshots::is_followed_by(snapshot, event))
         };
         while let Some((window, own)) = self.next_batch(name, &mut scan).await? {
@@ -97,18 +95,25 @@ impl<'a> Round<'a> {
             for (event, row) in own.into_iter().map(|(at, row)| (&window.events[at], row)) {
                 let is_change = !event.is_in_full_snapshot()
                     && !matches!(event.op, Op::Read | Op::Truncate | Op::Tombstone | Op::Skipped);
-                if is_change && !replays.has_seen(event, row) && snapshots::is_followed_by(snapshot, event) {
+                // A replay may show only by the events that a filter has left out.
+                let counts = is_change && !replays.has_seen(event, row) && !event.has(Flag::LeftOut);
+                if counts && snapshots::is_followed_by(snapshot, event) {
                     *since.entry(row).or_default() += if event.op.writes_row() { 1 } else { -1 };
                 }
             }
         }
         let (mut rows, mut scan) = (self.rows_of(name).await?, self.scan(name, snapshot).await?);
+        // These go first, since a row that was inserted since must not pass for an equal one of the snapshot.
+        let inserted =
+            since.iter().flat_map(|(row, count)| std::iter::repeat_n(*row, usize::try_from(*count).unwrap_or(0)));
+        self.confirm(&inserted.collect::<Vec<_>>(), &mut rows).await?;
         let (mut confirmed, mut lacks_values) = (rows.clone(), false);
         let mut writer = TableWriter::new(self.table, self.table.schema().clone(), false)?;
         while let Some((window, mut own)) = self.next_batch(name, &mut scan).await? {
             let mut was_deleted =
                 |row: &Key| since.get_mut(row).filter(|count| **count < 0).map(|count| *count += 1).is_some();
-            own.retain(|(at, row)| snapshots::contains(snapshot, &window.events[*at]) && !was_deleted(row));
+            let is_its_row = |event: &Event| event.leaves_row() && snapshots::contains(snapshot, event);
+            own.retain(|(at, row)| is_its_row(&window.events[*at]) && !was_deleted(row));
             lacks_values |= own.iter().any(|(at, _)| !window.events[*at].unavailable().is_empty());
             let new = self.confirm(&own.iter().map(|(_, row)| *row).collect::<Vec<_>>(), &mut rows).await?;
             if !new.is_empty() {
@@ -123,9 +128,6 @@ impl<'a> Round<'a> {
             doubts::split_off(&mut confirmed, &rows);
             self.staged.doubts.forget_rows(&confirmed);
         }
-        let inserted =
-            since.iter().flat_map(|(row, count)| std::iter::repeat_n(*row, usize::try_from(*count).unwrap_or(0)));
-        self.confirm(&inserted.collect::<Vec<_>>(), &mut rows).await?;
         self.stage(Draft { written: writer.finish().await?, ..Draft::default() }).await?;
         if let Some(memory) = self.memory.get_mut(name) {
             memory.early_deletes.retain(|delete| {

@@ -152,7 +152,7 @@ impl<'a> Round<'a> {
     }
 
     /// Whether the user takes the loss, which is then counted.
-    fn takes_loss(&mut self, cause: Cause, count: u64) -> bool {
+    pub fn takes_loss(&mut self, cause: Cause, count: u64) -> bool {
         let accepts = self.settings.accepts(cause);
         match self.staged.losses.last_mut() {
             Some((last, total)) if accepts && *last == cause => *total += count,

@@ -2,8 +2,9 @@
 //!
 //! In a current table a replay does no harm, since the later events follow it again. Here it would add versions.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use super::order::merge;
 use super::snapshots;
 use crate::change::{Event, Flag, FoldMemory, Key, Op, SnapshotMemory, SourceOrder};
 
@@ -86,6 +87,24 @@ pub fn drop_replays(events: &[Event], keys: &[Key], rows: &[Key], order: &mut Ve
     });
 }
 
+/// Those of `order` that repeat no other, in order. An `applied` event counts as the original wherever it sorts.
+pub fn new_events(events: &[Event], keys: &[Key], rows: &[Key], order: &[usize], applied: &[usize]) -> Vec<usize> {
+    let content = |at: usize| {
+        let (event, own) = (&events[at], events[at].source_order());
+        (key_of(event, keys[at]), own.ts_ms, own.position, event.op as u8, rows[at])
+    };
+    let originals: HashMap<_, usize> = applied.iter().map(|at| (content(*at), *at)).collect();
+    let is_applied_elsewhere = |at: usize| {
+        events[at].source_ts_ms.is_some()
+            && originals.get(&content(at)).is_some_and(|own| events[*own].at != events[at].at)
+    };
+    let mut kept = merge(events, applied.iter().chain(order).copied());
+    drop_replays(events, keys, rows, &mut kept);
+    let applied: HashSet<usize> = applied.iter().copied().collect();
+    kept.retain(|at| !applied.contains(at) && (applied.is_empty() || !is_applied_elsewhere(*at)));
+    kept
+}
+
 /// Whether a new event belongs before one that is applied.
 pub fn is_overtaken(new: &Event, applied: &Event) -> bool {
     let is_first_half = new.op == Op::Delete && applied.op.writes_row() && new.source_order() == applied.source_order();
@@ -121,8 +140,10 @@ pub fn correct_ends(ends_ms: &mut Vec<i64>, since_ms: i64, snapshot: &SnapshotMe
         if event.is_in_full_snapshot() {
             let other_ms = if snapshots::contains(snapshot, event) { start_ms } else { own_ms };
             ends_ms.retain(|end_ms| !(own_ms.min(other_ms)..=own_ms.max(other_ms)).contains(end_ms));
-        } else if own_ms <= start_ms && snapshots::is_followed_by(snapshot, event) {
-            ends_ms.retain(|end_ms| *end_ms != start_ms);
+        } else {
+            // A snapshot of the same moment that lacks the row was taken before it.
+            let follows = own_ms <= start_ms && snapshots::is_followed_by(snapshot, event);
+            ends_ms.retain(|end_ms| *end_ms != own_ms && !(follows && *end_ms == start_ms));
         }
     }
 }

@@ -222,9 +222,15 @@ impl Round<'_> {
         let found = versions::fold(window, &hashed.keys, order, chains, &mut rules);
         stored.extend(skipped);
         stored.sort_unstable();
-        // No later event replaces a version, so the doubt cannot be tied to its row.
-        for (event, column) in found.unfilled.into_iter().map(|(at, column)| (&window.events[at], column)) {
-            self.doubt_since(lacking_value(event, self.memory, &self.columns[column].name), event.source_order(), 1);
+        let applied = order.iter().copied().filter(|at| *at >= first_applied && window.events[*at].op.writes_row());
+        let doubted: HashSet<usize> =
+            applied.filter(|at| self.staged.doubts.forget_event(&window.events[*at])).collect();
+        // No later event replaces a version, so the doubt is tied to its event and not to its row.
+        for (at, column) in found.unfilled.into_iter().filter(|(at, _)| *at < first_applied || doubted.contains(at)) {
+            let doubt = lacking_value(&window.events[at], self.memory, &self.columns[column].name);
+            if !self.takes_loss(doubt.cause, 1) {
+                self.staged.doubts.add_event(doubt, &window.events[at]);
+            }
             self.staged.is_provisional = true;
         }
         found.overwrites

@@ -134,7 +134,7 @@ fn values_of(window: &Window, at: usize, previous: Option<&Values>, rules: &Rule
             Some(UnchangedValue::UnsetCell) => (earlier, true),
             _ => (earlier, earlier.is_some() && !event.schema.as_ref().is_some_and(|own| own.is_mongodb())),
         };
-        found.unfilled.extend((!is_known && at < rules.first_applied).then_some((at, column)));
+        found.unfilled.extend((!is_known).then_some((at, column)));
         fills.push((column, place));
     }
     Values { row: window.places[at], fills }

@@ -6,8 +6,8 @@ use arrow::array::{Array, ArrayRef};
 
 use super::evaluate::AtRow;
 use super::lacking::is_not_a_column;
-use super::step::Step;
-use crate::change::{ChangeBatch, Column, Event, Op, RecordFormat, TypeSource};
+use super::step::{Rows, Step};
+use crate::change::{Column, Event, Op, RecordFormat, TypeSource};
 use crate::config::TableSettings;
 use crate::error::Error;
 
@@ -15,12 +15,13 @@ fn has_value(array: &ArrayRef, row: usize) -> bool {
     array.logical_nulls().is_none_or(|nulls| nulls.is_valid(row))
 }
 
-/// Without a schema, a batch that was cut short keeps the columns of the rows that it lost.
-fn columns_of_later_rows(batch: &ChangeBatch, known: &BTreeSet<String>) -> Vec<String> {
+/// Without a schema, a batch that was cut short keeps the columns of the rows that it lost. A table with a key can do
+/// without those that only its deletes have, too.
+fn unused_columns(Step { batch, rows, .. }: &Step<'_>, known: &BTreeSet<String>) -> Vec<String> {
     let is_unused = |(column, array): &(&Column, &ArrayRef)| {
         !known.contains(&column.name)
             && column.type_source == TypeSource::Inferred
-            && array.logical_null_count() == array.len()
+            && (*rows == Rows::ByKey && !batch.key.contains(&column.name) || array.logical_null_count() == array.len())
             && (batch.events.iter()).all(|event| !event.op.writes_row() || is_not_a_column(batch, event, &column.name))
     };
     let unused = batch.columns.iter().zip(&batch.arrays).filter(is_unused);
@@ -34,7 +35,7 @@ pub fn check_renames(settings: &TableSettings, step: &mut Step<'_>, known: &BTre
         return Ok(());
     }
     // The rows before a refused one must not make its new column known.
-    for name in columns_of_later_rows(&step.batch, known) {
+    for name in unused_columns(step, known) {
         step.remove_column(&name);
     }
     let batch = &step.batch;
@@ -49,7 +50,11 @@ pub fn check_renames(settings: &TableSettings, step: &mut Step<'_>, known: &BTre
         let has_value = |name: &str, row| batch.place_of(name).is_some_and(|at| has_value(&batch.arrays[at], row));
         let is_gone = |(row, event): (usize, &Event)| match event.op {
             _ if has_schema && batch.place_of(name).is_none() => true,
-            Op::Delete => !has_schema && has_value(&new.name, row) && !has_value(name, row),
+            Op::Delete if step.rows == Rows::ByKey => false,
+            Op::Delete => {
+                let is_absent = batch.place_of(name).is_none() || event.unavailable().contains(name);
+                has_value(&new.name, row) && (is_absent || is_not_a_column(batch, event, name))
+            }
             op => op.writes_row() && is_not_a_column(batch, event, name),
         };
         if let Some(row) = batch.events.iter().enumerate().position(is_gone) {

@@ -331,12 +331,16 @@ def test_a_rename_that_nobody_announced_stops_the_table(sink, remedy, has_schema
 
 
 @pytest.mark.parametrize("has_schemas", [True, False])
-def test_a_rename_that_a_delete_shows_first_stops_the_table(sink, has_schemas):
+@pytest.mark.parametrize("settings", [{}, {"key": []}, {"mode": "append"}], ids=["keyed", "keyless", "append"])
+def test_a_rename_that_a_delete_shows_first_stops_the_table(sink, settings, has_schemas):
     mask(sink, email="hash")
+    sink.set(**settings)
     people = people_table(schemas=has_schemas)
     sink.feed(people.insert(**ANN))
     people.columns = {"id": LONG, "address": STRING, "v": STRING}
-    assert_mentions(sink.feed(people.delete(id=KEY, address=EMAIL, v="b"), status=1), "address", "renamed")
+    sink.feed(people.delete(id=KEY, address=EMAIL, v="b"), status=None)
+    assert_nowhere(sink.frazil, *EMAILS)
+    assert_mentions(sink.feed(people.insert(id=KEY, address=EMAIL, v="b"), status=1), "address", "renamed")
     assert_nowhere(sink.frazil, *EMAILS)
 
 

@@ -65,6 +65,8 @@ class Trial:
         keyed = kind in ("keyed", "soft deletes")
         # A late update loses to a soft delete, so the deleted row's values would depend on the order of arrival.
         keys_move = kind != "soft deletes"
+        # Without a key, a delete that waits for its row cannot find it once a column is dropped, and the table waits.
+        drops_columns &= kind != "keyless"
         database = RegionalDatabase(rng, keyed, connector, encoding != "schemaless", regions, drops_columns, keys_move)
         self.topic = Topic(rng, database, partitions=rng.choice([1, 2, 3]))
         self.most_partitions = 5 if keys_move else self.topic.partitions
