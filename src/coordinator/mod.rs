@@ -14,6 +14,7 @@ mod decide;
 pub mod exclusion;
 mod extras;
 mod layout;
+mod prepare;
 mod previous_sink;
 pub mod setup;
 pub mod shaping;

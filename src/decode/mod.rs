@@ -13,6 +13,7 @@ mod cursor;
 mod decimal;
 mod declared;
 mod document;
+mod elsewhere;
 mod exclusion;
 mod fault;
 mod fork;

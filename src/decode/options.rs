@@ -3,11 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::message::Schema;
-use super::outline::Outline;
-use super::scalar::Scalar;
-use super::shape::Shape;
-use crate::change::{Column, ColumnType, RecordFormat};
+use crate::change::{Column, RecordFormat};
 use crate::config::{Framing, MetadataColumn, Mode, Route, TableSettings};
 
 /// The column of a Kafka key that is a single value.
@@ -57,34 +53,13 @@ impl Options {
     }
 
     /// The table's route, if a record shows its value before it is decoded.
-    fn early_route(&self) -> Option<&Route> {
+    pub(super) fn early_route(&self) -> Option<&Route> {
         let (settings, route) = (&self.settings, self.settings.shaping.route.as_ref()?);
         let is_changed = settings.layout.as_ref().is_some_and(|own| !own.has_steps() && own.may_make(&route.field))
             || settings.column_types.contains_key(&route.field)
             || !settings.renamed.is_empty();
         // A transaction's events are all counted, wherever they go.
         (!is_changed && !self.reads_transactions).then_some(route)
-    }
-
-    /// Such a record is not decoded, so that the fields of other tables' records do not become this one's columns.
-    pub(super) fn routes_elsewhere(&self, outline: &Outline<'_>, schema: Option<&Schema>, mode: Mode) -> bool {
-        let Some(route) = self.early_route() else { return false };
-        let row = match mode {
-            Mode::Append => outline.after.filter(|_| outline.op.writes_row()),
-            _ if self.settings.routes_like_connect(outline.record_format == RecordFormat::Plain) => {
-                outline.after.or(outline.before)
-            }
-            Mode::Upsert => None,
-        };
-        let Some(row) = row else { return false };
-        let is_text = schema.is_none_or(|Schema { shape, .. }| {
-            let row = if outline.record_format == RecordFormat::Envelope { shape.field("after") } else { Some(shape) };
-            let field =
-                |row| Shape::field(row, &route.field).or_else(|| route.field.split('.').try_fold(row, Shape::field));
-            row.and_then(field) == Some(&Shape::plain(ColumnType::String))
-        });
-        let is_others = |value: &str| !route.takes(value) && value != self.settings.types.placeholder;
-        is_text && matches!(row.member_at(&route.field), Some(Scalar::Text(value)) if is_others(&value))
     }
 
     /// The columns whose old values an append-only table needs in a delete.

@@ -72,7 +72,8 @@ pub fn drop_replays(events: &[Event], keys: &[Key], rows: &[Key], order: &mut Ve
         if event.source_ts_ms.is_some() {
             *in_partition = in_partition.newer_of(own);
         }
-        let original = *originals.entry((key, own.ts_ms, own.position, event.op as u8, rows[at])).or_insert(at);
+        let content = (key, own.ts_ms, own.position, event.op as u8, rows[at]);
+        let original = originals.get(&content).copied().unwrap_or(at);
         // A row can return to the same values within one position or millisecond, so being equal is not enough.
         let is_repeated = event.source_ts_ms.is_some()
             && original != at
@@ -81,6 +82,7 @@ pub fn drop_replays(events: &[Event], keys: &[Key], rows: &[Key], order: &mut Ve
         if is_repeated || last.streamed.into_iter().chain(truncate).any(is_outranked) {
             return false;
         }
+        originals.insert(content, original);
         last.kept = Some(at);
         last.streamed = Some(at).filter(|_| event.is_streamed()).or(last.streamed);
         true
@@ -93,7 +95,10 @@ pub fn new_events(events: &[Event], keys: &[Key], rows: &[Key], order: &[usize],
         let (event, own) = (&events[at], events[at].source_order());
         (key_of(event, keys[at]), own.ts_ms, own.position, event.op as u8, rows[at])
     };
-    let originals: HashMap<_, usize> = applied.iter().map(|at| (content(*at), *at)).collect();
+    // A replay that came behind newer events of its partition did not count, so its original still must.
+    let mut counted = merge(events, applied.iter().copied());
+    drop_replays(events, keys, rows, &mut counted);
+    let originals: HashMap<_, usize> = counted.into_iter().map(|at| (content(at), at)).collect();
     let is_applied_elsewhere = |at: usize| {
         events[at].source_ts_ms.is_some()
             && originals.get(&content(at)).is_some_and(|own| events[*own].at != events[at].at)

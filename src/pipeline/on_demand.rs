@@ -6,18 +6,14 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::channels::Channels;
+use super::routes::Found;
 use super::table_run::TableRun;
 use crate::catalog::Catalog;
-use crate::config::TableName;
 use crate::error::Result;
 use crate::observe::Activity;
 use crate::retry::Retries;
 use crate::stored_state::routes;
 use crate::table::Table;
-use crate::transform::RouteStart;
-
-/// A table, and where it starts.
-pub type Found = (TableName, RouteStart);
 
 pub struct RouteWatcher {
     /// That of the table of routes.

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::on_demand::Found;
 use crate::change::Offsets;
 use crate::config::{Config, TableName};
 use crate::transform::RouteStart;
+
+/// A table that is made on demand, and where it starts.
+pub type Found = (TableName, RouteStart);
 
 pub type Routes = BTreeMap<TableName, BTreeSet<Arc<str>>>;
 

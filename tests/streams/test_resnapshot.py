@@ -50,6 +50,26 @@ def test_a_snapshot_is_one_although_the_one_before_ended_in_another_partition(si
     assert ids(sink) == "234"
 
 
+def test_a_lagging_partitions_end_of_an_old_snapshot_does_not_end_the_new_one(sink):
+    table = Table()
+    sink.set(resnapshot="replace")
+    *early, late = table.read_all(*rows("12"), partitions=2)
+    sink.feed(early, table.insert(id=3, v="a"))
+    first, *rest = table.read_all(*rows("123"))
+    sink.feed(first)
+    sink.feed(late)
+    assert ids(sink) == "123"
+    sink.feed(rest)
+    assert ids(sink) == "123"
+
+
+@pytest.mark.parametrize("table", [()], indirect=True)
+def test_without_a_key_a_row_that_is_inserted_after_a_snapshot_is_not_its_twin_there(sink, table):
+    sink.feed(table.read_all(*rows("1")))
+    sink.feed(table.read_all(*rows("12")), table.insert(id=2, v="a"))
+    assert ids(sink) == "122"
+
+
 def test_a_rebuild_that_accepts_missing_rows_ends_the_wait(sink, table):
     wait(sink, table)
     rebuild(sink, "--accept-loss")
