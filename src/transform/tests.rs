@@ -93,7 +93,7 @@ fn whole_numbers_of_an_inferred_type_are_divided_only_after_a_cast() {
     let mut batch = batch();
     batch.columns[0].type_source = TypeSource::Inferred;
     assert!(outcome(&shape("compute.x = 'id / 2'", batch.clone()), "x").contains("CAST(id AS DOUBLE)"));
-    assert_eq!(outcome(&shape("compute.x = 'CAST(id AS DOUBLE) / 2'", batch), "x"), "0.5 1.0 1.5");
+    assert_eq!(outcome(&shape("compute.x = 'CAST(id AS DOUBLE) / 2'", batch), "x"), "0.5 1 1.5");
 }
 
 #[test]

@@ -139,7 +139,8 @@ impl<'a> Keys<'a> {
 
     /// For a key of something that is not `listed`, which Kafka Connect ignores. It is refused if `name` looks misspelt.
     pub fn judge_unlisted(&mut self, key: &str, name: &str, listed: &[String], why: &str) {
-        match nearest(name, listed.iter().map(String::as_str)).filter(|near| strsim::osa_distance(name, near) <= 2) {
+        let is_close = |near: &&str| strsim::osa_distance(&name.to_lowercase(), &near.to_lowercase()) <= 2;
+        match nearest(name, listed.iter().map(String::as_str)).filter(is_close) {
             Some(near) => self.refuse(key, format!("{why}; did you mean {near}?")),
             None => self.ignore(key, why),
         }

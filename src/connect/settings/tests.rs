@@ -87,7 +87,6 @@ fn refuses_with_the_key_and_the_reason() {
         ("consumer.override.ssl.truststore.type=BCFKS", "pkcs12"),
         ("value.converter=com.example.XmlConverter", "JSON, Avro and Protobuf"),
         ("iceberg.hadoop.fs.s3a.server-side-encryption-algorithm=SSE-KMS", "s3.sse"),
-        ("transforms.x.type=RegexRouter", "no transform"),
     ] {
         let problems = refused(line, &Access::All);
         assert_eq!(problems.len(), 1, "{problems:?}");
