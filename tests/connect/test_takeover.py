@@ -308,10 +308,10 @@ LAYOUTS = {
     ),
     "schemaless converted": without_tombstones(
         ("DebeziumTransform", {}),
+        ("Flatten$Value", {"delimiter": "_"}),
         ("TimestampConverter$Value", {"field": "created_at", "target.type": "Date"} | MICROS),
         ("Cast$Value", {"spec": "quantity:float32,weight:string,gift:int32"}),
         ("MaskField$Value", {"fields": "sku"}),
-        ("Flatten$Value", {"delimiter": "_"}),
     )
     | SCHEMALESS
     | EVOLVING,
