@@ -114,6 +114,19 @@ impl From<serde_json::Error> for Error {
     }
 }
 
+impl From<delta_kernel::Error> for Error {
+    fn from(error: delta_kernel::Error) -> Self {
+        match error {
+            delta_kernel::Error::Backtraced { source, .. } => (*source).into(),
+            missing @ delta_kernel::Error::FileNotFound(_) => Self::stale(missing),
+            delta_kernel::Error::ObjectStore(error @ object_store::Error::Generic { .. }) => {
+                Self::outage(with_causes(&error))
+            }
+            other => Self::stop(other),
+        }
+    }
+}
+
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::stop(format!("internal error: {error}"))

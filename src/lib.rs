@@ -19,6 +19,8 @@ mod cpu;
 mod dead_letters;
 mod decode;
 mod error;
+#[cfg(feature = "sql")]
+mod formats;
 mod http;
 mod key_store;
 mod maintain;
@@ -30,12 +32,16 @@ mod query;
 mod retry;
 mod safeguard;
 mod source;
+#[cfg(feature = "sql")]
+mod sql;
 mod state_dir;
 mod storage;
 mod stored_state;
 mod table;
 mod transactions;
 mod transform;
+#[cfg(feature = "sql")]
+mod translate;
 
 #[cfg(feature = "floor")]
 #[doc(hidden)]

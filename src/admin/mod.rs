@@ -1,5 +1,5 @@
-//! The work of the one-off commands: `check`, `verify`, `rebuild`, `resnapshot`, `purge`, `maintain`, `publish` and
-//! `claim`.
+//! The work of the one-off commands: `check`, `verify`, `rebuild`, `resnapshot`, `purge`, `maintain`, `publish`,
+//! `translate` and `claim`.
 //!
 //! It uses the catalog and the storage, reads Kafka and the schema registry without joining a consumer group, and keeps
 //! temporary copies of tables in the state directory. Results go to the caller, which prints them.
@@ -27,6 +27,8 @@ mod resnapshot;
 mod sample;
 mod swap;
 mod target;
+#[cfg(feature = "sql")]
+mod translate;
 mod verify;
 
 pub use self::check::run_checks;
@@ -39,4 +41,6 @@ pub use self::purge::{Purge, purge_table};
 pub use self::rebuild::{RebuildRequest, rebuild_table};
 pub use self::rebuild_shards::{finish_rebuild, rebuild_shard};
 pub use self::resnapshot::answer_resnapshot;
+#[cfg(feature = "sql")]
+pub use self::translate::translate_table;
 pub use self::verify::{VerifyRequest, verify_table};

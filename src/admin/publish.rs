@@ -16,9 +16,10 @@ async fn catch_up(config: &Config, publisher: &mut Publisher, table: &mut Table)
     if Profile::of(table.metadata())?.is_none() {
         return Err(Error::stop(format!(
             "{} of its files, such as {}, have columns under other names or types than the table has now, or lack one \
-             that Iceberg fills in; rewrite its files with an engine",
+             that Iceberg fills in; rewrite {} files with an engine",
             files.len(),
-            files.first().map_or("", |entry| entry.path())
+            files.first().map_or("", |entry| entry.path()),
+            if table.is_translated() { "the original table's" } else { "its" }
         )));
     }
     let mut maintainer = Maintainer::new(table.clone(), Arc::default());

@@ -11,12 +11,16 @@ mod interface;
 mod listing;
 pub mod metadata_file;
 pub mod mirror;
+#[cfg(feature = "sql")]
+mod one_table;
 mod rest;
 mod sql;
 
 use std::sync::Arc;
 
 pub use self::interface::{Access, Catalog, Loaded, NewTable, Outcome, Response, TableCommit};
+#[cfg(feature = "sql")]
+pub use self::one_table::of_one_table;
 pub use self::sql::sqlite_identity;
 use crate::config::{CatalogKind, Config};
 use crate::error::Result;

@@ -168,17 +168,24 @@ impl<'a> SchemaBuilder<'a> {
                     self.part("value", value, map.map(|map| &map.value_field)),
                 ))
             }
-            ColumnType::Decimal { precision, scale } => {
-                Type::Primitive(PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() })
-            }
-            ColumnType::Fixed(length) => Type::Primitive(PrimitiveType::Fixed(length.unsigned_abs().into())),
-            simple => Type::Primitive(
-                SIMPLE
-                    .iter()
-                    .find(|(kind, _)| kind == simple)
-                    .map_or(PrimitiveType::String, |(_, primitive)| primitive.clone()),
-            ),
+            flat => primitive_of(flat),
         }
+    }
+}
+
+/// For a type that is not nested.
+pub fn primitive_of(kind: &ColumnType) -> Type {
+    match kind {
+        ColumnType::Decimal { precision, scale } => {
+            Type::Primitive(PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() })
+        }
+        ColumnType::Fixed(length) => Type::Primitive(PrimitiveType::Fixed(length.unsigned_abs().into())),
+        simple => Type::Primitive(
+            SIMPLE
+                .iter()
+                .find(|(kind, _)| kind == simple)
+                .map_or(PrimitiveType::String, |(_, primitive)| primitive.clone()),
+        ),
     }
 }
 

@@ -36,6 +36,13 @@ Examples:
   frazil serve --config worker.toml --listen 0.0.0.0:8083 --set 'api.token=${env:API_TOKEN}'
   curl --json @connector.json http://127.0.0.1:8083/connectors";
 
+#[cfg(feature = "sql")]
+const SQL_EXAMPLES: &str = "\
+Examples:
+  frazil sql \"SELECT count(*) FROM shop_public.orders FOR TIMESTAMP AS OF '2h ago'\"
+  frazil sql \"SELECT * FROM delta_scan('s3://lake/visits')\" --format parquet > visits.parquet
+  frazil sql --file report.sql --format csv";
+
 const COMPLETION_EXAMPLES: &str = "\
 Examples:
   frazil completions bash > ~/.local/share/bash-completion/completions/frazil
@@ -138,6 +145,10 @@ pub enum Command {
     },
     /// Print a table's rows
     Scan(Scan),
+    /// Query Iceberg, Delta Lake and Hudi tables
+    #[cfg(feature = "sql")]
+    #[command(after_help = SQL_EXAMPLES)]
+    Sql(Sql),
     /// List a table's snapshots, with their offsets and row counts
     History {
         /// The table, as namespace.table
@@ -178,6 +189,9 @@ pub enum Command {
         #[arg(long, required = true, value_name = "FORMAT,…", value_delimiter = ',', value_parser = PublishFormat::parse)]
         to: Vec<PublishFormat>,
     },
+    /// Make a Delta Lake or Hudi table an Iceberg table too, without copying its data
+    #[cfg(feature = "sql")]
+    Translate(Translate),
     /// Check a table's files, offsets and keys, and its rows against its changelog
     Verify {
         /// The table, as namespace.table
@@ -274,6 +288,46 @@ pub struct Scan {
     /// At most this many rows
     #[arg(long, value_name = "ROWS")]
     pub limit: Option<usize>,
+}
+
+#[cfg(feature = "sql")]
+#[derive(Args)]
+pub struct Translate {
+    /// The directory of the Delta Lake or Hudi table
+    pub location: String,
+    /// The Iceberg table, as namespace.table
+    pub table: String,
+    /// delta or hudi, for a directory that has both
+    #[arg(long, value_name = "FORMAT", value_parser = PublishFormat::parse)]
+    pub from: Option<PublishFormat>,
+    /// Keep applying new versions
+    #[arg(long)]
+    pub watch: bool,
+    /// How often --watch looks for them
+    #[arg(long, value_name = "DURATION", default_value = "10s", requires = "watch", value_parser = crate::config::parse_duration)]
+    pub interval: std::time::Duration,
+}
+
+#[cfg(feature = "sql")]
+#[derive(Args)]
+pub struct Sql {
+    /// One statement, or several with semicolons between them [default: standard input, or a prompt]
+    #[arg(value_name = "SQL")]
+    pub statement: Option<String>,
+    /// Read the statements from this file
+    #[arg(long, short, value_name = "FILE", conflicts_with = "statement")]
+    pub file: Option<PathBuf>,
+    #[arg(long, value_enum, ignore_case = true, default_value = "table")]
+    pub format: SqlFormat,
+}
+
+#[cfg(feature = "sql")]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum SqlFormat {
+    Table,
+    Jsonl,
+    Csv,
+    Parquet,
 }
 
 /// Where the records come from, and how they are written.

@@ -55,6 +55,12 @@ pub async fn changes(config: &Config, name: &str, since: &str, until: Option<&st
     let (table, profile) = find_own_table(config, name).await?;
     let feed = ChangeFeed::open(&table, &profile, since, until).await?;
     let mut printer = RowPrinter::new(format, feed.columns())?;
-    feed.read(|arrays, row| printer.row(arrays, row)).await?;
+    let mut reader = feed.reader().await?;
+    while let Some(batch) = reader.next().await? {
+        let arrays = feed.changes_in(batch)?;
+        for row in 0..arrays[0].len() {
+            printer.row(&arrays, row)?;
+        }
+    }
     printer.finish()
 }

@@ -18,7 +18,11 @@ mod run;
 mod scan;
 mod serve;
 mod settings;
+#[cfg(feature = "sql")]
+mod sql;
 mod status;
+#[cfg(feature = "sql")]
+mod translate;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -89,6 +93,12 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Status { json, watch, job } => status::status(common.config(&job)?, json, watch).await,
         Command::Convert { job } => convert::convert(&common, &job),
         Command::Scan(options) => scan::scan(&*config()?, &options).await,
+        #[cfg(feature = "sql")]
+        Command::Sql(options) => {
+            let config = config()?;
+            allocator::fit_to(config.memory_limit);
+            sql::sql(config, options).await
+        }
         Command::History { table, json } => history::history(&*config()?, &table, json).await,
         Command::Changes { table, since, until, format } => {
             history::changes(&*config()?, &table, &since, until.as_deref(), format).await
@@ -97,6 +107,8 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
             admin::maintain(&*config()?, table.as_deref(), shard, dry_run).await
         }
         Command::Publish { table, to } => admin::publish(config()?, &table, &to).await,
+        #[cfg(feature = "sql")]
+        Command::Translate(options) => translate::translate(config()?, options).await,
         Command::Verify { table, against_kafka, shard, snapshot, flags } => {
             let (config, dump, shutdown) =
                 (common.config_with(None, &flags)?, flags.from_file.as_deref(), run::on_signal()?);

@@ -16,6 +16,12 @@ fn is_filled(table: &Table) -> bool {
 
 /// For a table that Frazil has not written. Its name alone does not show that it is meant for these topics.
 pub fn check_consent(config: &Config, table: &Table) -> Result<()> {
+    if table.is_translated() {
+        return Err(Error::bad_setting(
+            "its files are those of a Delta or Hudi table, and only `frazil translate` writes it; send the topic to \
+             another table",
+        ));
+    }
     let takes_over = table.settings().start == Some(Start::Connect) && previous_sink::has_written(config, table);
     if !is_filled(table) || table.settings().adopt || takes_over {
         return Ok(());
@@ -37,14 +43,12 @@ pub fn check_consent(config: &Config, table: &Table) -> Result<()> {
 
 /// Asked before anything is changed, since the upgrade from format version 1 cannot be undone.
 pub fn check_file_formats(contents: &Contents) -> Result<()> {
-    let mut formats = contents.data().chain(contents.deletes()).map(|entry| entry.file.file_format());
-    match formats.find(|format| matches!(format, DataFileFormat::Orc | DataFileFormat::Avro)) {
-        Some(format) => Err(Error::bad_setting(format!(
-            "it has {} files, and Frazil reads only Parquet; set its write.format.default to parquet, and rewrite all its \
-             files with an engine",
-            format.to_string().to_uppercase()
-        ))),
-        None => Ok(()),
+    match contents.files().any(|entry| entry.file.file_format() == DataFileFormat::Avro) {
+        true => Err(Error::bad_setting(
+            "it has Avro files, and Frazil reads only Parquet and ORC; set its write.format.default to parquet, and \
+             rewrite all its files with an engine",
+        )),
+        false => Ok(()),
     }
 }
 

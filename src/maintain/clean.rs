@@ -33,7 +33,11 @@ pub fn internal_retention(settings: &MaintenanceSettings) -> MaintenanceSettings
 
 /// Whether a setting that deletes files is on for this table.
 fn allows(table: &Table, setting: Option<bool>) -> bool {
-    table.property("gc.enabled") != Some(false) && setting.unwrap_or(table.property(profile::CREATED) == Some(true))
+    // A translated table has that property for other engines, which would delete files outside its directories too.
+    // A catalog that takes no tags does its own maintenance.
+    let is_for_others = table.is_translated() && table.catalog().takes_tags();
+    (is_for_others || table.property("gc.enabled") != Some(false))
+        && setting.unwrap_or(table.property(profile::CREATED) == Some(true))
 }
 
 pub async fn clean(

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use async_trait::async_trait;
+use iceberg::spec::DataFileFormat;
 use roaring::RoaringBitmap;
 
 use super::cluster::row_order;
-use super::plan::{FileFacts, Thresholds};
+use super::plan::{self, FileFacts};
 use super::shard;
+use super::work::Effort;
 use crate::change::{Column, Key, Shard};
 use crate::config::{DeleteFormat, TableSettings};
 use crate::error::Result;
@@ -251,7 +253,7 @@ pub fn choose(
     shard: Shard,
     outline: &LiveRows,
     dead: &HashMap<Slot, u64>,
-    thresholds: Thresholds,
+    effort: Effort,
     budget_bytes: usize,
 ) -> Vec<Vec<Arc<Entry>>> {
     const MAX_GROUPS: usize = 256;
@@ -267,12 +269,12 @@ pub fn choose(
             bytes: outline.files[slot].entry.bytes(),
         };
         let facts: Vec<_> = slots.iter().map(facts).collect();
-        let chosen = super::plan::compaction(
-            &facts,
-            thresholds,
-            table.target_file_bytes(),
-            if regroups(table, table.settings(), partition_key) { rows_left } else { u32::MAX.into() },
-        );
+        let max_rows = if regroups(table, table.settings(), partition_key) { rows_left } else { u32::MAX.into() };
+        let mut chosen = plan::compaction(&facts, effort.thresholds(), table.target_file_bytes(), max_rows);
+        if chosen.is_empty() && !effort.is_bounded() {
+            let is_orc = |at: &usize| outline.files[&slots[*at]].entry.file.file_format() == DataFileFormat::Orc;
+            chosen = plan::first_fitting(&facts, (0..slots.len()).filter(is_orc), table.target_file_bytes(), max_rows);
+        }
         rows_left = rows_left.saturating_sub(chosen.iter().map(|at| facts[*at].live_rows()).sum());
         let mut group: Vec<Arc<Entry>> = chosen.into_iter().map(|at| outline.files[&slots[at]].entry.clone()).collect();
         // Oldest first, which keeps rows that came together next to each other.

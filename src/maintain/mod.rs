@@ -88,7 +88,8 @@ impl Maintainer {
             self.table.check_owner().await?;
         }
         let profile = Profile::of(self.table.metadata())?;
-        if settings.compact && self.table.metadata().format_version() > iceberg::spec::FormatVersion::V1 {
+        let is_version_1 = self.table.metadata().format_version() == iceberg::spec::FormatVersion::V1;
+        if settings.compact && !is_version_1 && !self.table.is_translated() {
             self.compact(profile.as_ref(), effort, budget_bytes, &mut work).await?;
         }
         if !self.shard.is_first() {
@@ -186,8 +187,7 @@ impl Maintainer {
                 live = LiveRows::load(&self.table, &self.table.contents().await?).await?;
                 stats.dead = live.files.iter().map(|(slot, file)| (*slot, file.deleted.len())).collect();
             }
-            let groups =
-                compact::choose(&self.table, self.shard, &live, &stats.dead, effort.thresholds(), budget_bytes);
+            let groups = compact::choose(&self.table, self.shard, &live, &stats.dead, effort, budget_bytes);
             if !self.shard.is_first() {
                 stats = tidy::DeleteStats::default();
             }

@@ -25,7 +25,7 @@ fn has_own_name(table: &Table, uri: &str) -> bool {
     const UUID: &str = "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}";
     static NAMES: LazyLock<[Regex; 2]> = LazyLock::new(|| {
         [
-            format!(r"^{UUID}(\.parquet|-unordered\.parquet|-deletes\.parquet|-deletes\.puffin)$"),
+            format!(r"^{UUID}(\.parquet|-unordered\.parquet|-copy\.parquet|-deletes\.parquet|-deletes\.puffin)$"),
             format!(r"^({UUID}-m0|snap-\d+-{UUID})\.avro$"),
         ]
         .map(|pattern| Regex::new(&pattern).expect("the pattern is valid"))

@@ -79,6 +79,23 @@ pub fn compaction(files: &[FileFacts], thresholds: Thresholds, target_bytes: u64
     by_size
 }
 
+/// As many of `wanted` as make about one file.
+pub fn first_fitting(
+    files: &[FileFacts],
+    wanted: impl Iterator<Item = usize>,
+    target_bytes: u64,
+    max_rows: u64,
+) -> Vec<usize> {
+    let (mut rows, mut bytes, mut chosen) = (0, 0, Vec::new());
+    for at in wanted {
+        if bytes < target_bytes && rows + files[at].live_rows() <= max_rows {
+            (rows, bytes) = (rows + files[at].live_rows(), bytes + files[at].live_bytes());
+            chosen.push(at);
+        }
+    }
+    chosen
+}
+
 /// Folding leaves one delete file for each data file, and writes all of them again; so it waits for enough new ones.
 pub fn folding_is_due(spare_files: usize, spare_rows: u64, all_rows: u64) -> bool {
     spare_files >= 4 * SPARE_DELETE_FILES || (spare_files >= SPARE_DELETE_FILES && spare_rows * 8 >= all_rows)

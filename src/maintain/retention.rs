@@ -8,6 +8,7 @@ use crate::change::time::format_date;
 use crate::clock::millis;
 use crate::config::MaintenanceSettings;
 use crate::stored_state::points::POINT_TAG;
+use crate::table::profile::TRANSLATED_VERSION;
 use crate::table::state::{SUMMARY_KEY, ancestry, copy_key};
 
 const DAY_MS: i64 = 86_400_000;
@@ -132,7 +133,8 @@ pub fn expired(
                 kept.insert(snapshot.snapshot_id());
             }
             on_branches.insert(snapshot.snapshot_id());
-            awaits_state &= !snapshot.summary().additional_properties.contains_key(SUMMARY_KEY);
+            let summary = &snapshot.summary().additional_properties;
+            awaits_state &= !summary.contains_key(SUMMARY_KEY) && !summary.contains_key(TRANSLATED_VERSION);
             replaced_ms = snapshot.timestamp_ms();
         }
     }

@@ -37,7 +37,7 @@ pub fn refusal(format: PublishFormat, target: &Target) -> Option<Error> {
     check_columns(format, &target.columns).err().map(Error::stop)
 }
 
-fn check_columns(format: PublishFormat, columns: &[Column]) -> Result<(), String> {
+pub fn check_columns(format: PublishFormat, columns: &[Column]) -> Result<(), String> {
     let mut names = HashSet::new();
     for Column { name, kind, .. } in columns {
         if !names.insert(name.to_lowercase()) {

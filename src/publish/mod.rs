@@ -9,6 +9,7 @@
 
 #[cfg(test)]
 pub mod audit;
+mod convert;
 mod delta;
 mod fit;
 mod hudi;
@@ -19,6 +20,8 @@ mod report;
 mod retain;
 mod target;
 
+#[cfg(feature = "sql")]
+pub use self::delta::replay::KERNEL_EXECUTOR;
 pub use self::hudi::archive::{spare_copies, spare_from_orphans};
 pub use self::log_position::LogPosition;
 pub use self::mirror::Mirrors;

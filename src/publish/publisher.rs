@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::convert::convert;
 use super::delta::DeltaLog;
 use super::fit::{self, Fitness};
 use super::hudi::Timeline;
 use super::target::{PublishedSnapshot, Target, pending};
 use crate::config::PublishFormat;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::retry::Retries;
 use crate::table::{Change, Entry, Table, Writer};
 
@@ -46,6 +47,17 @@ impl Log {
             Self::Hudi(timeline) => timeline.append(table, target).await,
         }
     }
+}
+
+async fn append_converted(table: &Table, timeline: &mut Timeline, mut target: Target) -> Result<bool> {
+    fit::check_columns(PublishFormat::Hudi, &target.columns).map_err(Error::stop)?;
+    convert(table, timeline, &mut target).await?;
+    let is_appended = timeline.append(table, &target).await?;
+    // Otherwise a stored plan may still need them, and orphan removal gets them.
+    if is_appended {
+        let _ = table.delete_files(target.converted.into_values().collect()).await;
+    }
+    Ok(is_appended)
 }
 
 pub struct Publisher {
@@ -95,6 +107,15 @@ impl Publisher {
         let count = due.len();
         for (at, (snapshot, schema)) in due.into_iter().enumerate() {
             let (target, is_head) = (Target::load(table, snapshot, schema).await?, at + 1 == count);
+            if let Log::Hudi(timeline) = log
+                && table.is_translated()
+            {
+                // The files of earlier snapshots may be gone, since their own table removes them.
+                if is_head && !append_converted(table, timeline, target).await? {
+                    return Ok(None);
+                }
+                continue;
+            }
             match fit::refusal(self.format, &target) {
                 Some(refusal) if is_head => return Err(refusal),
                 Some(_) => continue,

@@ -1,5 +1,7 @@
 //! Which snapshots to publish next, and what a version records of its snapshot.
 
+use std::collections::HashMap;
+
 use iceberg::spec::{Operation, SchemaRef, SnapshotRef};
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +39,8 @@ pub struct Target {
     pub columns: Vec<Column>,
     pub contents: Contents,
     pub published: PublishedSnapshot,
+    /// Where `contents` has converted files: the stored file to copy for each.
+    pub converted: HashMap<String, String>,
 }
 
 impl Target {
@@ -49,7 +53,14 @@ impl Target {
             timestamp_ms: snapshot.timestamp_ms(),
             schema_id: schema.schema_id(),
         };
-        Ok(Self { columns: schema::columns_of(&schema)?, snapshot, schema, contents, published })
+        Ok(Self {
+            columns: schema::columns_of(&schema)?,
+            snapshot,
+            schema,
+            contents,
+            published,
+            converted: HashMap::new(),
+        })
     }
 
     /// Whether it has the same rows as the version before it.

@@ -1,6 +1,7 @@
 //! The change feed: the events that took a table from one of its snapshots to another, read from its changelog.
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, BooleanArray};
+use arrow::compute::filter;
 
 use super::status::offsets_text;
 use super::time_travel::state_at;
@@ -35,14 +36,20 @@ pub struct ChangeFeed {
 impl ChangeFeed {
     /// `since` and `until` are snapshot ids or times.
     pub async fn open(table: &Table, profile: &Profile, since: &str, until: Option<&str>) -> Result<Self> {
+        let to = until.map_or_else(|| table.state(), |until| state_at(table, until))?;
+        Self::between(table, profile, Some(state_at(table, since)?), to).await
+    }
+
+    /// Without `from`, it has all that the changelog retains.
+    pub async fn between(table: &Table, profile: &Profile, from: Option<State>, to: State) -> Result<Self> {
         let log = changelog::load(table).await?.ok_or_else(|| {
             Error::stop(format!(
                 "table {} has no changelog; an append-only table is its own history, so use `frazil scan`",
                 table.name
             ))
         })?;
-        let (from, range) = (state_at(table, since)?, log.state()?);
-        let to = until.map_or_else(|| table.state(), |until| state_at(table, until))?;
+        let range = log.state()?;
+        let from = from.unwrap_or(State { offsets: range.start.clone(), epoch: range.epoch, ..State::default() });
         if from.epoch == to.epoch && !to.offsets.covers(&from.offsets) {
             return Err(Error::bad_setting("--since is later than --until, or was rolled back"));
         }
@@ -75,24 +82,23 @@ impl ChangeFeed {
             && self.to.offsets.passed(&event.at, event.offset)
     }
 
-    /// Shows `visit` each change, as an index into the arrays of its batch.
-    pub async fn read(&self, mut visit: impl FnMut(&[ArrayRef], usize) -> Result<()>) -> Result<()> {
+    /// The batches that have the changes, among others.
+    pub async fn reader(&self) -> Result<Reader<'_>> {
         let projection = Projection::new(&self.log, &self.row_columns)?;
         let applied = self.from.applied_sequence(self.log.metadata());
         let mut files = changelog::files_in_order(&self.log).await?;
         files.retain(|file| file.sequence > applied);
-        let mut reader = Reader::new(&self.log, projection, files).await?;
-        while let Some(Batch { mut events, arrays: row, .. }) = reader.next().await? {
-            let wanted: Vec<usize> = (0..events.len()).filter(|at| self.is_wanted(&events[*at])).collect();
-            // An update whose row is not the table's deletes it, if it was.
-            for event in events.iter_mut().filter(|event| event.has(Flag::LeftOut)) {
-                event.op = Op::Delete;
-            }
-            let arrays: Vec<_> = FACTS.iter().map(|fact| metadata_array(*fact, &events)).chain(row).collect();
-            for at in wanted {
-                visit(&arrays, at)?;
-            }
+        Reader::new(&self.log, projection, files).await
+    }
+
+    /// The arrays of `columns`.
+    pub fn changes_in(&self, Batch { mut events, arrays: row, .. }: Batch) -> Result<Vec<ArrayRef>> {
+        let wanted: BooleanArray = events.iter().map(|event| Some(self.is_wanted(event))).collect();
+        // An update whose row is not the table's deletes it, if it was.
+        for event in events.iter_mut().filter(|event| event.has(Flag::LeftOut)) {
+            event.op = Op::Delete;
         }
-        Ok(())
+        let arrays = FACTS.iter().map(|fact| metadata_array(*fact, &events)).chain(row);
+        Ok(arrays.map(|array| filter(&array, &wanted)).collect::<Result<_, _>>()?)
     }
 }

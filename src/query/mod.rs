@@ -18,3 +18,5 @@ pub use self::lookup::{Unloadable, find_own_table, find_table, load_all};
 pub use self::overview::{Overview, gather};
 pub use self::scan::{AsOf, TableScan};
 pub use self::time_travel::snapshot_by_id;
+#[cfg(feature = "sql")]
+pub use self::time_travel::{parse_moment, snapshot_as_of, state_at};

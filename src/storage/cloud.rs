@@ -44,7 +44,7 @@ impl CloudStore {
         Self { properties, vended, access, recent, clients: Mutex::default() }
     }
 
-    async fn locate(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, Path)> {
+    pub async fn locate(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, Path)> {
         let (bucket, path) = split(uri)?;
         // Other engines keep the empty step in the object's key, which this client cannot name.
         if path.contains("//") {
@@ -156,6 +156,7 @@ impl Store for CloudStore {
         let listed = client.list(Some(&path)).map_ok(|object| Listed {
             uri: format!("{root}/{}", object.location),
             modified_ms: object.last_modified.timestamp_millis(),
+            bytes: object.size,
         });
         listed.try_collect().await.map_err(|error| failure(directory, &error))
     }

@@ -151,7 +151,8 @@ impl Store for LocalStore {
                         Ok(about) if about.is_file() => {
                             let modified_ms =
                                 clock::millis(about.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default());
-                            files.push(Listed { uri: format!("file://{}", entry.path().display()), modified_ms });
+                            let uri = format!("file://{}", entry.path().display());
+                            files.push(Listed { uri, modified_ms, bytes: about.len() });
                         }
                         _ => {}
                     }

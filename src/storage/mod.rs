@@ -61,6 +61,21 @@ impl AnyStore {
         self.access.check_path(Path::new(path)).map_err(Error::bad_setting)?;
         Ok(&LocalStore)
     }
+
+    /// For a library that reads a directory by itself: a client of its bucket, and its URL.
+    #[cfg(feature = "sql")]
+    pub async fn client_of(&self, directory: &str) -> Result<(Arc<dyn object_store::ObjectStore>, url::Url)> {
+        let invalid = |()| Error::bad_setting(format!("{directory} is not a location"));
+        self.store(directory)?;
+        if let Some(path) = local::path_of(directory) {
+            let url = url::Url::from_directory_path(path).map_err(invalid)?;
+            return Ok((Arc::new(object_store::local::LocalFileSystem::new()), url));
+        }
+        let path = bucket::split(directory)?.1;
+        let mut url = url::Url::parse(&directory[..directory.len() - path.len()]).map_err(|_| invalid(()))?;
+        url.path_segments_mut().map_err(invalid)?.pop_if_empty().extend(path.split_terminator('/')).push("");
+        Ok((self.cloud.locate(directory).await?.0, url))
+    }
 }
 
 #[async_trait]

@@ -11,6 +11,8 @@ use crate::error::Result;
 pub struct Listed {
     pub uri: String,
     pub modified_ms: i64,
+    #[cfg_attr(not(feature = "sql"), expect(dead_code))]
+    pub bytes: u64,
 }
 
 #[async_trait]

@@ -26,6 +26,11 @@ impl Table {
         if cached_list == snapshot.manifest_list() {
             return Ok(cached);
         }
+        self.contents_in(self.manifest_list(snapshot).await?).await
+    }
+
+    pub async fn contents_in(&self, manifests: Vec<ManifestFile>) -> Result<Contents> {
+        let cached = self.manifests.lock().1.clone();
         let known: HashMap<_, _> = cached
             .manifests
             .into_iter()
@@ -39,8 +44,7 @@ impl Table {
             };
             Ok::<_, Error>((manifest, entries))
         };
-        let manifests =
-            futures::stream::iter(self.manifest_list(snapshot).await?).map(load).buffered(8).try_collect().await?;
+        let manifests = futures::stream::iter(manifests).map(load).buffered(8).try_collect().await?;
         Ok(Contents { manifests })
     }
 

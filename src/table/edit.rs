@@ -47,4 +47,6 @@ pub struct Edit {
     pub schema: Option<Schema>,
     /// Table properties that take effect with it.
     pub properties: HashMap<String, String>,
+    /// Further entries of its summary.
+    pub summary: HashMap<String, String>,
 }

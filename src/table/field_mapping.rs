@@ -4,21 +4,35 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, StructArray, new_null_array};
-use arrow::datatypes::{DataType, Field, Fields};
-use iceberg::spec::{Literal, MappedField, NameMapping, NestedField, SchemaRef, Transform};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Fields, Int64Type};
+use iceberg::spec::{Literal, MappedField, NameMapping, NestedField, TableMetadata, Transform};
 
 use super::Table;
 use super::manifests::Entry;
 use crate::change::time::Unit;
 use crate::change::{Column, ColumnType, FIELD_ID, cast, repeat, value_of};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub const NAME_MAPPING: &str = "schema.name-mapping.default";
 
 pub struct FieldMapping {
-    schema: SchemaRef,
+    /// None for a file of another format's table.
+    metadata: Option<Arc<TableMetadata>>,
     /// Each field id's names. None for a file that has ids, as all do that were not imported into the table.
     names: Option<HashMap<i32, Vec<String>>>,
+}
+
+fn strict(array: &ArrayRef, kind: &ColumnType) -> Result<ArrayRef> {
+    let options = CastOptions { safe: false, ..CastOptions::default() };
+    // Arrow's own message quotes the value.
+    cast_with_options(array, &kind.arrow_type(), &options).map_err(|_| Error::stop(format!("a value is no {kind}")))
+}
+
+/// They are decoded as seconds with nine decimals. Hive stores nanoseconds, which Iceberg's readers cut off.
+fn orc_timestamps(array: &ArrayRef, kind: &ColumnType, keeps_nanos: bool) -> Result<ArrayRef> {
+    let count = |nanos: i128| i64::try_from(nanos.div_euclid(if keeps_nanos { 1 } else { 1000 })).map_err(Error::stop);
+    strict(&(Arc::new(array.as_primitive::<Decimal128Type>().try_unary::<_, Int64Type, _>(count)?) as ArrayRef), kind)
 }
 
 impl FieldMapping {
@@ -34,18 +48,40 @@ impl FieldMapping {
             mapping.iter().flat_map(NameMapping::fields).for_each(|field| add(field, &mut names));
             names
         });
-        Self { schema: table.schema().clone(), names }
+        Self { metadata: Some(table.loaded().metadata.clone()), names }
+    }
+
+    /// For a file of another format's table. A column that `names` lacks goes by its own name.
+    #[cfg(feature = "sql")]
+    pub fn by_names(names: HashMap<i32, Vec<String>>) -> Self {
+        Self { metadata: None, names: Some(names) }
+    }
+
+    #[cfg(feature = "sql")]
+    pub fn by_ids() -> Self {
+        Self { metadata: None, names: None }
+    }
+
+    /// Whether the file is read by names, and this one is no column's.
+    pub fn lacks_name(&self, name: &str) -> bool {
+        let is_column = self.metadata.as_ref().is_some_and(|own| own.current_schema().field_by_name(name).is_some());
+        !is_column && self.names.as_ref().is_some_and(|names| names.values().flatten().all(|own| own != name))
     }
 
     pub fn place_of(&self, fields: &Fields, column: &Column) -> Option<usize> {
-        let Some(names) = &self.names else {
-            let id = column.id?.to_string();
+        if let (None, Some(id)) = (&self.names, column.id) {
+            let id = id.to_string();
             return fields.iter().position(|field| field.metadata().get(FIELD_ID) == Some(&id));
-        };
-        let mapped = column.id.and_then(|id| names.get(&id));
-        fields
-            .iter()
-            .position(|field| mapped.map_or(*field.name() == column.name, |names| names.contains(field.name())))
+        }
+        let is_iceberg = self.metadata.is_some();
+        if is_iceberg && self.names.is_none() {
+            return None;
+        }
+        let mapped = self.names.as_ref().zip(column.id).and_then(|(names, id)| names.get(&id));
+        let names = mapped.map_or(std::slice::from_ref(&column.name), Vec::as_slice);
+        // Delta and Hudi ignore the letter case.
+        let is_like = |field: &FieldRef| !is_iceberg && names.iter().any(|own| own.eq_ignore_ascii_case(field.name()));
+        fields.iter().position(|field| names.contains(field.name())).or_else(|| fields.iter().position(is_like))
     }
 
     /// A file's column at the type that the table's has now.
@@ -69,6 +105,13 @@ impl FieldMapping {
                 let entries = StructArray::try_new(ColumnType::entry_fields(key, value), parts, None)?;
                 Arc::new(MapArray::try_new(ColumnType::entries_field(key, value), offsets, entries, nulls, false)?)
             }
+            (DataType::Decimal128(38, 9), ColumnType::Timestamp { nanos, .. }) => orc_timestamps(array, kind, *nanos)?,
+            // ORC has a UUID as bytes, and Avro an enum as a dictionary.
+            (DataType::Binary, ColumnType::Uuid) | (DataType::Dictionary(..), ColumnType::String) => {
+                strict(array, kind)?
+            }
+            // Early Hive and Impala did not mark text as such.
+            (DataType::Binary, ColumnType::String) if self.names.is_some() => strict(array, kind)?,
             _ => cast(array, kind, Unit::Micros)?,
         })
     }
@@ -90,7 +133,10 @@ impl FieldMapping {
     }
 
     fn value(&self, column: &Column, literal_of: &dyn Fn(&NestedField) -> Option<Literal>) -> Result<ArrayRef> {
-        match column.id.and_then(|id| self.schema.field_by_id(id)) {
+        // An earlier snapshot may have a column that was dropped since.
+        let mut schemas =
+            self.metadata.iter().flat_map(|own| [own.current_schema()].into_iter().chain(own.schemas_iter()));
+        match schemas.find_map(|schema| schema.field_by_id(column.id?)) {
             Some(field) => value_of(field, &column.kind, literal_of),
             None => Ok(new_null_array(&column.kind.arrow_type(), 1)),
         }

@@ -21,14 +21,17 @@ pub mod hudi_names;
 mod live;
 mod manifest_writer;
 mod manifests;
+mod orc_file;
 mod owner;
+mod parquet_file;
 pub mod partition;
 pub mod profile;
 mod read;
 mod release;
 pub mod rewrite;
 pub mod state;
-mod statistics;
+pub mod statistics;
+mod stored_file;
 mod summary;
 mod type_rewrite;
 mod write;
@@ -54,6 +57,13 @@ pub use self::manifests::{Contents, Entry, PartitionKey};
 pub use self::read::{FileReader, Selection, runs_to_open, stored_fields};
 use self::state::State;
 pub use self::write::{Sharing, TableWriter, Written};
+#[cfg(feature = "sql")]
+pub use self::{
+    field_mapping::FieldMapping,
+    parquet_file::ParquetFile,
+    read::{Footer, Format},
+    stored_file::StoredFile,
+};
 use crate::catalog::metadata_file::{directory, metadata_directory};
 use crate::catalog::{Catalog, Loaded, NewTable};
 use crate::change::{Column, schema};
@@ -204,6 +214,11 @@ impl Table {
         schema.field_id_to_name_map().keys().all(|id| self.schema().field_by_id(*id).is_some())
     }
 
+    /// Whether its data files are those of a Delta or Hudi table, which Frazil must leave as they are.
+    pub fn is_translated(&self) -> bool {
+        self.metadata().properties().contains_key(profile::TRANSLATED_FROM)
+    }
+
     pub fn is_version_3(&self) -> bool {
         self.metadata().format_version() >= FormatVersion::V3
     }
@@ -264,6 +279,8 @@ impl Table {
     /// Whether a file lies in the table's own directories. One that was imported from elsewhere may have other users.
     pub fn encloses(&self, uri: &str) -> bool {
         let directories = [self.metadata().location().to_owned(), self.data_directory(), self.metadata_directory()];
-        directories.iter().any(|directory| storage::is_under(uri, directory))
+        // A translated table's source may lie wherever those properties point to.
+        let own = if self.is_translated() { &directories[..1] } else { &directories };
+        own.iter().any(|directory| storage::is_under(uri, directory))
     }
 }

@@ -32,6 +32,10 @@ pub const PURGE_DUE: &str = "frazil.purge-due";
 /// The number of the table's last erasure, and of the first that has not ended. That is 0 where all have.
 pub const ERASURES: &str = "frazil.erasures";
 pub const ERASING: &str = "frazil.erasing";
+/// The location of the Delta or Hudi table whose files it lists.
+pub const TRANSLATED_FROM: &str = "frazil.translated-from";
+/// The entry of such a table's snapshot summaries that names the source's version.
+pub const TRANSLATED_VERSION: &str = "frazil.translated-version";
 /// See [`super::Table::generation`].
 pub const GENERATION: &str = "frazil.generation";
 

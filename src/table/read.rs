@@ -1,38 +1,26 @@
-//! Reads columns of a Parquet file by their field ids, at the types that they have now.
+//! Reads columns of a Parquet or ORC file by their field ids, at the types that they have now.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use bytes::Bytes;
-use futures::future::BoxFuture;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::Fields;
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use iceberg::spec::DataFileFormat;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
-use parquet::arrow::async_reader::AsyncFileReader;
+use parquet::arrow::arrow_reader::ArrowReaderOptions;
 use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
-use parquet::errors::ParquetError;
-use parquet::file::metadata::{
-    ColumnChunkMetaData, PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData,
-};
 use roaring::RoaringBitmap;
 
 use super::Table;
-use super::encoder::MAX_OPEN_COLUMNS;
-use super::field_mapping::{FieldMapping, with_int96_as_micros};
+use super::field_mapping::FieldMapping;
 use super::manifests::Entry;
+use super::orc_file::OrcFile;
+use super::parquet_file::ParquetFile;
+use super::stored_file::{SMALL_FILE_BYTES, StoredFile};
 use crate::change::{Column, repeat};
 use crate::error::{Error, Result};
-use crate::storage::{CONCURRENT_FILES, Store};
+use crate::storage::CONCURRENT_FILES;
 
-/// Up to this size a file is fetched in one request.
-const SMALL_FILE_BYTES: u64 = 256 << 10;
 /// For a file of a few row groups.
 const FOOTER_BYTES_PER_COLUMN: usize = 4 << 10;
-const BATCH_BYTES: usize = 1 << 20;
-/// An open column holds a decompressor of about this size.
-const READER_BYTES_PER_COLUMN: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
@@ -51,7 +39,7 @@ enum ColumnSource {
 pub struct FileReader {
     path: String,
     /// Never contended: it only makes the reader `Sync`.
-    batches: tokio::sync::Mutex<BoxStream<'static, Result<RecordBatch, ParquetError>>>,
+    batches: tokio::sync::Mutex<BoxStream<'static, Result<RecordBatch>>>,
     columns: Vec<(Column, ColumnSource)>,
     mapping: FieldMapping,
     /// About how much memory a row takes with all the file's columns.
@@ -66,97 +54,63 @@ pub fn runs_to_open<'a, T>(table: &Table, files: &'a [T]) -> std::slice::Chunks<
     )
 }
 
-/// About how much memory a row group's columns take as Arrow.
-fn decoded_bytes(group: &RowGroupMetaData, mask: &ProjectionMask) -> usize {
-    let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
-    let size = |chunk: &ColumnChunkMetaData| {
-        8 * chunk.num_values() + chunk.unencoded_byte_array_data_bytes().unwrap_or(chunk.uncompressed_size() / 2)
-    };
-    chunks.map(|(_, chunk)| size(chunk).unsigned_abs() as usize).sum()
+pub enum Format {
+    Parquet(ParquetFile),
+    Orc(Box<OrcFile>),
 }
 
-/// Reads each row group whole, a few columns at a time. For a wide file that takes less memory than all its open
-/// columns.
-fn read_by_columns(
-    source: Source,
-    metadata: ArrowReaderMetadata,
-    roots: Vec<usize>,
-    mut selection: Option<RowSelection>,
-    batch_rows: usize,
-) -> impl Stream<Item = Result<RecordBatch, ParquetError>> {
-    let sizes: Vec<usize> = metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize).collect();
-    let read = move |(group, rows): (usize, usize)| {
-        let (source, metadata, roots) = (source.clone(), metadata.clone(), roots.clone());
-        let selection = selection.as_mut().map(|rest| rest.split_off(rows));
-        async move {
-            let mut columns = Vec::new();
-            for roots in
-                roots.chunks(MAX_OPEN_COLUMNS).filter(|_| selection.as_ref().is_none_or(RowSelection::selects_any))
-            {
-                let mask = ProjectionMask::roots(metadata.parquet_schema(), roots.iter().copied());
-                let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(source.clone(), metadata.clone());
-                let builder = builder.with_row_groups(vec![group]).with_projection(mask).with_batch_size(rows.max(1));
-                let mut stream =
-                    selection.iter().cloned().fold(builder, |builder, own| builder.with_row_selection(own)).build()?;
-                let schema = stream.schema().clone();
-                let mut parts = Vec::new();
-                while let Some(part) = stream.try_next().await? {
-                    parts.push(part);
-                }
-                columns.extend(
-                    arrow::compute::concat_batches(&schema, &parts)?.columns().iter().map(|array| ("", array.clone())),
-                );
-            }
-            let count = columns.first().map_or(0, |(_, array)| array.len());
-            // Copies, since a slice would keep the whole row group in memory, and count as all of it.
-            let batch = move |first: usize| {
-                let rows = UInt32Array::from_iter_values(first as u32..count.min(first + batch_rows) as u32);
-                let arrays = columns.iter().map(|(name, array)| Ok((*name, arrow::compute::take(array, &rows, None)?)));
-                Ok(RecordBatch::try_from_iter(arrays.collect::<Result<Vec<_>, ParquetError>>()?)?)
-            };
-            Ok::<_, ParquetError>(futures::stream::iter((0..count).step_by(batch_rows).map(batch)))
+impl Format {
+    pub fn fields(&self) -> &Fields {
+        match self {
+            Self::Parquet(file) => file.fields(),
+            Self::Orc(file) => &file.fields,
         }
-    };
-    futures::stream::iter(sizes.into_iter().enumerate()).then(read).try_flatten()
-}
-
-async fn load_metadata(source: &mut Source) -> Result<ArrowReaderMetadata, ParquetError> {
-    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let metadata = ArrowReaderMetadata::load_async(source, options.clone()).await?;
-    let mut is_int96 =
-        metadata.parquet_schema().columns().iter().map(|leaf| leaf.physical_type() == parquet::basic::Type::INT96);
-    if !is_int96.clone().any(|is_int96| is_int96) {
-        return Ok(metadata);
     }
-    let fields: Vec<_> =
-        metadata.schema().fields().iter().map(|field| with_int96_as_micros(field, &mut is_int96)).collect();
-    ArrowReaderMetadata::try_new(
-        metadata.metadata().clone(),
-        options.with_schema(arrow::datatypes::Schema::new(fields).into()),
-    )
 }
 
-impl FileReader {
-    pub async fn open(table: &Table, entry: &Entry, columns: &[Column], selection: Selection<'_>) -> Result<Self> {
-        let path = entry.path().to_owned();
-        if entry.file.file_format() != DataFileFormat::Parquet || entry.rows() > u32::MAX.into() {
+/// A file whose metadata has been read.
+pub struct Footer {
+    pub path: String,
+    pub format: Format,
+    pub mapping: FieldMapping,
+}
+
+impl Footer {
+    /// `by_page` is for reading few of its rows.
+    pub async fn load(table: &Table, entry: &Entry, by_page: bool) -> Result<Self> {
+        let (path, format) = (entry.path().to_owned(), entry.file.file_format());
+        if !matches!(format, DataFileFormat::Parquet | DataFileFormat::Orc) || entry.rows() > u32::MAX.into() {
             return Err(Error::stop(format!(
-                "{path}: Frazil reads only Parquet files of up to 2^32 rows; rewrite the table's files with an engine"
+                "{path}: Frazil reads only Parquet and ORC files of up to 2^32 rows; rewrite the table's files with an engine"
             )));
         }
-        let whole = if entry.bytes() <= SMALL_FILE_BYTES { Some(table.store().read(&path).await?) } else { None };
-        let mut source = Source {
-            store: table.store().clone(),
-            path: path.clone(),
-            size: entry.bytes(),
-            whole,
-            by_page: matches!(selection, Selection::Only(_)),
+        let source = StoredFile { by_page, ..StoredFile::new(table.store(), &path, entry.bytes()) };
+        let format = match (format, source.fetched_if_small().await?) {
+            (DataFileFormat::Orc, source) => {
+                Format::Orc(Box::new(OrcFile::open(source).await.map_err(|error| error.at(&path))?))
+            }
+            (_, source) => Format::Parquet(ParquetFile::open(source).await?),
         };
-        let metadata = load_metadata(&mut source).await.map_err(|error| Error::from(error).at(&path))?;
+        let mapping = FieldMapping::new(table, format.fields());
+        // Early Hive went by the columns' order, which an Iceberg table does not record.
+        if format.fields().first().is_some_and(|first| first.name() == "_col0" && mapping.lacks_name("_col0")) {
+            return Err(Error::stop(format!(
+                "{path}: its columns are called _col0, _col1 and so on; add those names to the table's name mapping"
+            )));
+        }
+        Ok(Self { path, format, mapping })
+    }
 
-        let mapping = FieldMapping::new(table, metadata.schema().fields());
+    /// `constant` gives the one value of a column that the file lacks.
+    pub fn read(
+        self,
+        columns: &[Column],
+        selection: Selection<'_>,
+        constant: impl Fn(&FieldMapping, &Column) -> Result<ArrayRef>,
+    ) -> Result<FileReader> {
+        let Self { path, format, mapping } = self;
         let places: Vec<Option<usize>> =
-            columns.iter().map(|column| mapping.place_of(metadata.schema().fields(), column)).collect();
+            columns.iter().map(|column| mapping.place_of(format.fields(), column)).collect();
         let mut roots: Vec<usize> = places.iter().flatten().copied().collect();
         roots.sort_unstable();
         roots.dedup();
@@ -164,42 +118,30 @@ impl FileReader {
             .and_then(|place| roots.binary_search(&place).ok())
         {
             Some(at) => Ok((column.clone(), ColumnSource::File(at))),
-            None => Ok((column.clone(), ColumnSource::Constant(mapping.constant(table, entry, column)?))),
+            None => Ok((column.clone(), ColumnSource::Constant(constant(&mapping, column)?))),
         };
         let columns = columns.iter().zip(places).map(column_source).collect::<Result<_>>()?;
-
-        let (rows, mask) = (
-            metadata.metadata().file_metadata().num_rows(),
-            ProjectionMask::roots(metadata.parquet_schema(), roots.clone()),
-        );
-        let row_bytes = |mask: &ProjectionMask| {
-            metadata.metadata().row_groups().iter().map(|group| decoded_bytes(group, mask)).sum::<usize>()
-                / rows.max(1) as usize
-                + 1
+        let (rows, row_bytes) = match &format {
+            Format::Parquet(file) => (file.rows(), file.row_bytes(&ProjectionMask::all())),
+            Format::Orc(file) => (file.rows(), file.row_bytes()),
         };
-        let (batch_rows, row_bytes) =
-            ((BATCH_BYTES / row_bytes(&mask)).clamp(1, 16_384), row_bytes(&ProjectionMask::all()));
-        let selection = match selection {
-            Selection::Only(positions) => Some(row_selection(positions, rows as usize)),
-            Selection::Except(positions) if !positions.is_empty() => {
-                Some(row_selection(&complement(positions, rows as u32), rows as usize))
-            }
+        let positions = match selection {
+            Selection::Only(positions) => Some(positions),
+            Selection::Except(positions) if !positions.is_empty() => Some(&complement(positions, rows)),
             _ => None,
         };
-        let leaves = (0..metadata.parquet_schema().num_columns()).filter(|leaf| mask.leaf_included(*leaf)).count();
-        let fits = |group: &RowGroupMetaData| decoded_bytes(group, &mask) <= leaves * READER_BYTES_PER_COLUMN;
-        let batches = if leaves > MAX_OPEN_COLUMNS && metadata.metadata().row_groups().iter().all(fits) {
-            read_by_columns(source, metadata, roots, selection, batch_rows).boxed()
-        } else {
-            let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(source, metadata);
-            let builder = builder.with_projection(mask).with_batch_size(batch_rows);
-            selection
-                .into_iter()
-                .fold(builder, |builder, selection| builder.with_row_selection(selection))
-                .build()?
-                .boxed()
+        let batches = match format {
+            Format::Parquet(file) => file.read(roots, positions)?,
+            Format::Orc(file) => file.read(&roots, positions.cloned())?,
         };
-        Ok(Self { batches: batches.into(), path, columns, mapping, row_bytes })
+        Ok(FileReader { batches: batches.into(), path, columns, mapping, row_bytes })
+    }
+}
+
+impl FileReader {
+    pub async fn open(table: &Table, entry: &Entry, columns: &[Column], selection: Selection<'_>) -> Result<Self> {
+        let footer = Footer::load(table, entry, matches!(selection, Selection::Only(_))).await?;
+        footer.read(columns, selection, |mapping, column| mapping.constant(table, entry, column))
     }
 
     /// Whether the file has none of the columns.
@@ -209,8 +151,7 @@ impl FileReader {
 
     /// The next rows: one array for each column asked for.
     pub async fn next(&mut self) -> Result<Option<Vec<ArrayRef>>> {
-        let Some(batch) = self.batches.get_mut().try_next().await.map_err(|error| Error::from(error).at(&self.path))?
-        else {
+        let Some(batch) = self.batches.get_mut().try_next().await.map_err(|error| error.at(&self.path))? else {
             return Ok(None);
         };
         let array = |(column, source): &(Column, ColumnSource)| match source {
@@ -234,9 +175,8 @@ impl FileReader {
 }
 
 /// A data file's columns as its footer has them, with their field ids.
-pub async fn stored_fields(table: &Table, entry: &Entry) -> Result<arrow::datatypes::Fields> {
-    let path = entry.path().to_owned();
-    let source = Source { store: table.store().clone(), path, size: entry.bytes(), whole: None, by_page: false };
+pub async fn stored_fields(table: &Table, entry: &Entry) -> Result<Fields> {
+    let source = StoredFile::new(table.store(), entry.path(), entry.bytes());
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let builder = ParquetRecordBatchStreamBuilder::new_with_options(source, options).await;
     Ok(builder.map_err(|error| Error::from(error).at(entry.path()))?.schema().fields().clone())
@@ -246,64 +186,4 @@ pub fn complement(positions: &RoaringBitmap, rows: u32) -> RoaringBitmap {
     let mut others = RoaringBitmap::new();
     others.insert_range(0..rows);
     others - positions
-}
-
-fn row_selection(positions: &RoaringBitmap, rows: usize) -> RowSelection {
-    let mut ranges: Vec<Range<usize>> = Vec::new();
-    for position in positions.iter().map(|position| position as usize).take_while(|position| *position < rows) {
-        match ranges.last_mut() {
-            Some(last) if last.end == position => last.end += 1,
-            _ => ranges.push(position..position + 1),
-        }
-    }
-    RowSelection::from_consecutive_ranges(ranges.into_iter(), rows)
-}
-
-#[derive(Clone)]
-struct Source {
-    store: Arc<dyn Store>,
-    path: String,
-    size: u64,
-    whole: Option<Bytes>,
-    /// Whether to load the offset index, with which only the pages of the selected rows are fetched.
-    by_page: bool,
-}
-
-impl AsyncFileReader for Source {
-    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
-        async { Ok(self.get_byte_ranges(vec![range]).await?.pop().unwrap_or_default()) }.boxed()
-    }
-
-    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Result<Vec<Bytes>, ParquetError>> {
-        async move {
-            let Some(whole) = &self.whole else {
-                return self
-                    .store
-                    .read_ranges(&self.path, &ranges)
-                    .await
-                    .map_err(|error| ParquetError::External(Box::new(error)));
-            };
-            let slice = |range: Range<u64>| {
-                whole.get(range.start as usize..range.end as usize).map(|part| whole.slice_ref(part))
-            };
-            ranges
-                .into_iter()
-                .map(slice)
-                .collect::<Option<_>>()
-                .ok_or_else(|| ParquetError::EOF("the file is shorter than its metadata says".into()))
-        }
-        .boxed()
-    }
-
-    fn get_metadata<'a>(
-        &'a mut self,
-        _: Option<&'a ArrowReaderOptions>,
-    ) -> BoxFuture<'a, Result<Arc<ParquetMetaData>, ParquetError>> {
-        let policy = if self.by_page { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
-        let (reader, size) = (
-            ParquetMetaDataReader::new().with_offset_index_policy(policy).with_prefetch_hint(Some(64 << 10)),
-            self.size,
-        );
-        async move { reader.load_and_finish(self, size).await.map(Arc::new) }.boxed()
-    }
 }

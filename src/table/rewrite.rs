@@ -5,13 +5,14 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
+use iceberg::spec::{SchemaRef, Struct};
 
 use super::Table;
 use super::edit::NewFile;
 use super::live::LiveFile;
 use super::read::FileReader;
-use super::write::TableWriter;
-use crate::change::schema::column_of;
+use super::write::{FileWriter, TableWriter};
+use crate::change::schema::{column_of, columns_of};
 use crate::change::{Column, ColumnType, concat};
 use crate::error::Result;
 
@@ -87,6 +88,16 @@ pub async fn copy_into(
         }
     }
     if run.is_empty() { Ok(()) } else { writer.write(&join(&run)?, &[]).await }
+}
+
+/// One file with the live rows of `file`, and all the columns of `schema`.
+pub async fn copy_alone(table: &Table, file: &LiveFile, schema: &SchemaRef) -> Result<NewFile> {
+    let mut reader = file.open(table, &columns_of(schema)?).await?;
+    let mut writer = FileWriter::for_copy(table, schema.clone()).await?;
+    while let Some(arrays) = reader.next().await? {
+        writer.write(&arrays).await?;
+    }
+    writer.close(table, 0, &Struct::empty(), |_| ()).await
 }
 
 /// New files with the live rows of `files`, which are merged where they share a partition.

@@ -31,9 +31,16 @@ fn mode(properties: Option<&HashMap<String, String>>, column: &str, leaf: usize)
     }
 }
 
+/// The field id that the file has for each of its columns.
+pub fn stored_ids(footer: &ParquetMetaData) -> Vec<Option<i32>> {
+    let leaves = footer.file_metadata().schema_descr().columns().iter();
+    leaves.map(|leaf| Some(leaf.self_type().get_basic_info().id())).collect()
+}
+
+/// `ids` has the field of each of the file's columns.
 pub fn describe(
     file: &mut DataFileBuilder,
-    footer: &ParquetMetaData,
+    (footer, ids): (&ParquetMetaData, &[Option<i32>]),
     schema: &Schema,
     nans: &HashMap<i32, u64>,
     properties: Option<&HashMap<String, String>>,
@@ -41,7 +48,7 @@ pub fn describe(
     let [mut sizes, mut values, mut nulls, mut nan_counts]: [HashMap<i32, u64>; 4] = Default::default();
     let (mut lower, mut upper) = (HashMap::new(), HashMap::new());
     for (leaf, descriptor) in footer.file_metadata().schema_descr().columns().iter().enumerate() {
-        let id = descriptor.self_type().get_basic_info().id();
+        let Some(&Some(id)) = ids.get(leaf) else { continue };
         let Some((field, name)) = schema.field_by_id(id).zip(schema.name_by_field_id(id)) else { continue };
         let mode = mode(properties, name, leaf);
         if mode == Mode::None {
@@ -95,6 +102,11 @@ pub fn describe(
 }
 
 fn chunk_bounds(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
+    // Old writers compared bytes as signed, and INT96 has no order.
+    let has_bytes = matches!(statistics, Statistics::ByteArray(_) | Statistics::FixedLenByteArray(_));
+    if (has_bytes && statistics.is_min_max_deprecated()) || matches!(statistics, Statistics::Int96(_)) {
+        return None;
+    }
     let datum = |bytes: &[u8]| {
         let mut bytes = bytes.to_vec();
         // Iceberg's decimals are big-endian; Parquet stores short ones as little-endian integers.

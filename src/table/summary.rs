@@ -92,5 +92,6 @@ pub fn summarize(edit: &Edit, after: &Contents) -> Summary {
     let mut properties: HashMap<String, String> = counts.map(|(name, count)| (name, count.to_string())).collect();
     properties
         .extend([("engine-name".into(), "frazil".into()), ("engine-version".into(), env!("CARGO_PKG_VERSION").into())]);
+    properties.extend(edit.summary.clone());
     Summary { operation, additional_properties: properties }
 }

@@ -55,6 +55,12 @@ impl FileWriter {
         Self::create(table, schema, content, table.new_data_path("-deletes.parquet"), &Sharing::Nothing).await
     }
 
+    /// For rows that no snapshot is to list, and that are therefore not partitioned.
+    pub async fn for_copy(table: &Table, schema: SchemaRef) -> Result<Self> {
+        Self::create(table, schema, DataContentType::Data, table.new_data_path("-copy.parquet"), &Sharing::Nothing)
+            .await
+    }
+
     async fn create(
         table: &Table,
         schema: SchemaRef,
@@ -175,7 +181,7 @@ impl FileWriter {
         file.record_count(footer.file_metadata().num_rows().unsigned_abs())
             .file_size_in_bytes(writer.bytes_written() as u64);
         let modes = (self.content != DataContentType::PositionDeletes).then(|| table.metadata().properties());
-        statistics::describe(&mut file, &footer, &self.schema, &self.nans, modes);
+        statistics::describe(&mut file, (&footer, &statistics::stored_ids(&footer)), &self.schema, &self.nans, modes);
         describe(&mut file);
         let file = file.build().map_err(Error::stop)?;
         let encoded = self.kept.and_then(|properties| EncodedFile::new(bytes, footer, properties));

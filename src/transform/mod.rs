@@ -5,6 +5,7 @@
 
 mod erased;
 mod evaluate;
+mod floats;
 mod lacking;
 mod mask;
 mod plan;
@@ -18,6 +19,8 @@ mod tests;
 
 pub use self::erased::{KeyHasher, check_masks, key_columns};
 pub use self::evaluate::Evaluator;
+#[cfg(feature = "sql")]
+pub use self::floats::with_floats_first;
 pub use self::mask::{Hasher, with_hashed_literals};
 pub use self::record::{changed_columns, changed_parts, has_new_mask, record};
 pub use self::route::{FoundRoutes, ROUTE_COLUMNS, RouteFinder, RouteStart};

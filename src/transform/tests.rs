@@ -58,6 +58,7 @@ fn an_expression_is_exact_or_stops_at_its_row() {
         ("coalesce(upper(substr(Text, 1, 2)), 'none')", "WH US none"),
         ("CAST(n AS BIGINT) + 1", "3 1 2147483648"),
         ("extract(year FROM CAST('2026-01-02' AS DATE)) + id", "2027 2028 2029"),
+        ("price > 0.04 AND CAST(id AS DOUBLE) / power(10, 20) > 0.0", "true true true"),
         ("10 / n", "5 topic t partition 0 offset 1: `compute.x` fails: it divides by zero"),
         ("n + n", "4 0 topic t partition 0 offset 2: `compute.x` fails: its result overflows"),
         ("CAST(Text AS INT)", "topic t partition 0 offset 0: `compute.x` fails: a cast fails"),

@@ -1,9 +1,9 @@
-"""Tables with what only other engines give them: former partition fields, column defaults and ORC files."""
+"""Tables with what only other engines give them: former partition fields, column defaults and Avro files."""
 
 from pathlib import Path
 
+import fastavro
 import pyarrow as pa
-import pyarrow.orc
 import pytest
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record as Partition
@@ -123,13 +123,15 @@ def test_a_required_column_with_a_write_default_stays_required(sink, source, ite
 
 @pytest.mark.parametrize("command", ["run", "check"])
 @pytest.mark.parametrize("settings", [{}, {"start": "latest", "deletes": "vector"}], ids=["plain", "with settings"])
-def test_a_table_of_orc_files_is_refused_before_it_is_changed(sink, source, items, create, command, settings):
-    table, path = create(1), items.root() / "theirs.orc"
-    pyarrow.orc.write_table(pa.table({"id": pa.array([1], pa.int32()), "v": ["theirs"]}), path)
+def test_a_table_of_avro_files_is_refused_before_it_is_changed(sink, source, items, create, command, settings):
+    table, path = create(1), items.root() / "theirs.avro"
+    with path.open("wb") as stored:
+        fields = [{"name": "id", "type": "int", "field-id": 1}]
+        fastavro.writer(stored, {"type": "record", "name": "row", "fields": fields}, [{"id": 1}])
     file = DataFile.from_args(
         content=DataFileContent.DATA,
         file_path=path.as_uri(),
-        file_format=FileFormat.ORC,
+        file_format=FileFormat.AVRO,
         partition=Partition(),
         record_count=1,
         file_size_in_bytes=path.stat().st_size,

@@ -112,6 +112,9 @@ def test_a_point_that_is_left_half_done_is_finished_by_the_next_run(sink, shop, 
     sink.feed(shop.order(2), shop.order(3)[:-1], status=1)
     assert ids(catalog) == ([1] if refused == "orders" else [1, 2], whole(1, 2)[1])
     assert ids(catalog, newest_point(catalog)) == whole(1)
+    newest_ids = f"SELECT (SELECT max(id) FROM {ORDERS}) AS orders, (SELECT max(id) FROM {LINES}) AS lines"
+    printed = sink.frazil.call("sql", newest_ids, "--format", "jsonl").stdout
+    assert list(json.loads(printed).values()) == [max(own) for own in whole(1)]
     refusing.clear()
     sink.feed()
     assert ids(catalog) == ids(catalog, newest_point(catalog)) == whole(1, 2)

@@ -263,8 +263,12 @@ impl Store for Link {
 
     async fn list(&self, directory: &str) -> Result<Vec<Listed>> {
         self.travel(Service::Store).await?;
-        let listed = |(uri, (_, modified_ms)): (&String, &(Bytes, i64))| {
-            uri.starts_with(directory).then(|| Listed { uri: uri.clone(), modified_ms: *modified_ms })
+        let listed = |(uri, (bytes, modified_ms)): (&String, &(Bytes, i64))| {
+            uri.starts_with(directory).then(|| Listed {
+                uri: uri.clone(),
+                modified_ms: *modified_ms,
+                bytes: bytes.len() as u64,
+            })
         };
         Ok(self.world.with(|shared| shared.files.iter().filter_map(listed).collect()))
     }

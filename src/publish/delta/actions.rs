@@ -137,10 +137,6 @@ pub fn to_lines(actions: &[Action]) -> Result<Vec<u8>> {
     Ok(lines)
 }
 
-pub fn from_lines(lines: &[u8]) -> Result<Vec<Action>> {
-    Ok(serde_json::Deserializer::from_slice(lines).into_iter::<Action>().collect::<Result<_, _>>()?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -168,8 +164,8 @@ mod tests {
         for commit in [format!("{remove}\n{marked}\n"), format!("{marked}\n{remove}\n")] {
             let mut state = State::default();
             let log = format!("{}\n{commit}", add(""));
-            for action in from_lines(log.as_bytes()).unwrap() {
-                state.apply(action);
+            for line in log.lines() {
+                state.apply(serde_json::from_str(line).unwrap());
             }
             assert_eq!(state.files["a"].deletion_vector.as_ref().map(|vector| vector.cardinality), Some(2));
         }

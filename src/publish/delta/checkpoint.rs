@@ -3,34 +3,18 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use arrow::json::writer::LineDelimited;
-use arrow::json::{ReaderBuilder, WriterBuilder};
+use arrow::json::ReaderBuilder;
 use bytes::Bytes;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
-use super::actions::{Action, Add, State, from_lines, to_lines};
+use super::actions::{Action, Add, State, to_lines};
 use crate::change::{Column, ColumnType};
 use crate::error::Result;
 
 const BATCH_ROWS: usize = 1024;
-
-/// A checkpoint that another tool wrote has more, and in types that JSON lacks.
-const READ_COLUMNS: [&str; 10] = [
-    "protocol",
-    "metaData",
-    "add.path",
-    "add.partitionValues",
-    "add.size",
-    "add.modificationTime",
-    "add.dataChange",
-    "add.stats",
-    "add.tags",
-    "add.deletionVector",
-];
 
 fn record<const N: usize>(fields: [(&str, ColumnType); N]) -> ColumnType {
     ColumnType::Struct(fields.into_iter().map(|(name, kind)| Column::new(name, kind)).collect())
@@ -105,29 +89,15 @@ pub fn encode(state: &State) -> Result<Bytes> {
     Ok(writer.into_inner()?.into())
 }
 
-pub fn decode(bytes: Bytes) -> Result<State> {
-    let builder = ParquetRecordBatchReaderBuilder::try_new(bytes)?;
-    let mask = ProjectionMask::columns(builder.parquet_schema(), READ_COLUMNS);
-    let mut state = State::default();
-    for batch in builder.with_projection(mask).with_batch_size(BATCH_ROWS).build()? {
-        // A null partition value must stay one.
-        let mut lines = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::<u8>::new());
-        lines.write(&batch?)?;
-        lines.finish()?;
-        for action in from_lines(&lines.into_inner())? {
-            state.apply(action);
-        }
-    }
-    Ok(state)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::publish::delta::actions::{FileFormat, Metadata, Protocol, Strings, Vector};
+    use crate::publish::delta::describe;
+    use crate::publish::delta::replay::replay;
 
-    #[test]
-    fn a_state_of_several_batches_round_trips() {
+    #[tokio::test]
+    async fn a_state_of_several_batches_round_trips() {
         let add = |number: usize| Add {
             path: format!("data/{number}.parquet"),
             partition_values: Strings::from([("region".to_owned(), (number > 0).then(|| "eu".to_owned()))]),
@@ -147,13 +117,17 @@ mod tests {
             metadata: Some(Metadata {
                 id: "id".into(),
                 format: FileFormat { provider: "parquet".into(), options: Some(Strings::new()) },
-                schema_string: "{}".into(),
+                schema_string: describe::struct_type(
+                    &["id", "region"].map(|name| Column::new(name, ColumnType::String)),
+                )
+                .to_string(),
                 partition_columns: vec!["region".into()],
                 configuration: Strings::new(),
                 created_time: Some(1),
             }),
             files: (0..BATCH_ROWS + 1).map(add).map(|add| (add.path.clone(), add)).collect(),
         };
-        assert_eq!(decode(encode(&state).unwrap()).unwrap(), state);
+        let files = vec![(format!("{:020}.checkpoint.parquet", 7), encode(&state).unwrap())];
+        assert_eq!(replay(files).await.unwrap(), state);
     }
 }

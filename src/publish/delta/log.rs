@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::json;
 use uuid::Uuid;
 
-use super::actions::{State, Vector, from_lines};
+use super::actions::{State, Vector};
 use super::checkpoint;
+use super::replay::replay;
 use crate::error::{Error, ErrorKind, Result};
 use crate::publish::log_position::{LogPosition, another_writer};
 use crate::publish::target::PublishedSnapshot;
@@ -91,19 +92,12 @@ impl Listing {
 
     pub async fn replay(&self, table: &Table, version: u64) -> Result<State> {
         let base = self.checkpoints.range(..=version).next_back().copied();
-        let mut state = State::default();
-        if let Some(base) = base {
-            let uri = checkpoint_uri(table, base);
-            state = checkpoint::decode(table.store().read(&uri).await?).map_err(|error| error.at(&uri))?;
+        let commits = (base.map_or(0, |base| base + 1)..=version).map(|next| commit_uri(table, next));
+        let mut files = Vec::new();
+        for uri in base.map(|base| checkpoint_uri(table, base)).into_iter().chain(commits).collect::<Vec<_>>() {
+            files.push((uri.rsplit('/').next().unwrap_or_default().to_owned(), table.store().read(&uri).await?));
         }
-        for next in base.map_or(0, |base| base + 1)..=version {
-            let uri = commit_uri(table, next);
-            let lines = table.store().read(&uri).await?;
-            for action in from_lines(&lines).map_err(|error| error.at(&uri))? {
-                state.apply(action);
-            }
-        }
-        Ok(state)
+        replay(files).await.map_err(|error| error.at(format!("version {version} in {}", directory(table))))
     }
 }
 

@@ -5,6 +5,7 @@ pub mod actions;
 mod checkpoint;
 pub mod describe;
 pub mod log;
+pub mod replay;
 
 use std::collections::{BTreeSet, HashMap};
 

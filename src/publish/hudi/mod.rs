@@ -93,6 +93,11 @@ impl Timeline {
         self.last.as_ref().map(|(_, plan)| &plan.published)
     }
 
+    /// Whether readers see a copy of the file.
+    pub fn shows(&self, path: &str) -> bool {
+        self.view.showing(&DataFile { path, name: None, rows: 0, bytes: 0 }).is_some()
+    }
+
     fn ends(&self, listing: &Listing) -> bool {
         listing.plans.last() == self.last.as_ref().map(|(number, _)| number)
     }
@@ -160,13 +165,17 @@ impl Timeline {
             .ok_or_else(|| Error::stop("no Hudi instant is free until the table's next snapshot"))?;
         let waiting: Vec<BaseFile> =
             listing.claims.iter().chain(&self.ahead).filter(|file| file.instant_ms > last_ms).cloned().collect();
+        let mut changes = self.view.changes(&files, instant_ms, &waiting);
+        for source in changes.added.iter_mut().filter_map(|added| added.source.as_mut()) {
+            *source = target.converted.get(source).unwrap_or(source).clone();
+        }
         Ok(Plan {
             id: clock::random(),
             follows: last.map(|plan| plan.id),
             instant_ms,
             published: target.published.clone(),
             schema: describe::avro_schema(&target.columns),
-            changes: self.view.changes(&files, instant_ms, &waiting),
+            changes,
         })
     }
 
@@ -174,6 +183,9 @@ impl Timeline {
     pub fn adoption(&self, table: &Table, contents: &Contents) -> Result<Option<Edit>> {
         // Frazil commits to no table of version 1, and deletes name their files' paths.
         if table.metadata().format_version() == FormatVersion::V1 || contents.deletes().next().is_some() {
+            return Ok(None);
+        }
+        if table.is_translated() {
             return Ok(None);
         }
         // A rollback is published first.

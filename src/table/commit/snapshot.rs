@@ -17,7 +17,7 @@ use crate::table::summary::summarize;
 
 impl Table {
     /// The updates that make `schema` the current one, and the schema with the id that it then has.
-    pub(in crate::table) fn schema_updates(&self, schema: Schema) -> Result<(Schema, Vec<TableUpdate>)> {
+    pub fn schema_updates(&self, schema: Schema) -> Result<(Schema, Vec<TableUpdate>)> {
         let same = |other: &Schema| {
             other.as_struct() == schema.as_struct()
                 && other.identifier_field_ids().collect::<std::collections::BTreeSet<_>>()

@@ -1,6 +1,7 @@
 """Spark, with Iceberg's runtime."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,28 +9,38 @@ from bed import maven
 from bed.process import HOST
 from bed.readers import ICEBERG, JAVA_ARTIFACTS
 
+ICEBERG_EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
 
-def start_spark(directory: Path) -> Any:
-    """A local session. The caller stops it."""
-    import pyspark.sql  # Slow to import, and the quick tier does not have it.
+
+def iceberg_artifacts() -> list[str]:
+    import pyspark  # Slow to import, and the quick tier does not have it.
 
     runtime = f"org.apache.iceberg:iceberg-spark-runtime-{pyspark.__version__.rpartition('.')[0]}_2.13:{ICEBERG}"
-    [sqlite] = [artifact for artifact in JAVA_ARTIFACTS if "sqlite" in artifact]
+    return [runtime, *(artifact for artifact in JAVA_ARTIFACTS if "sqlite" in artifact)]
+
+
+def start_spark(directory: Path, artifacts: Sequence[str] = (), more: Mapping[str, str] | None = None) -> Any:
+    """A local session, with Iceberg unless other `artifacts` are given. The caller stops it."""
+    import pyspark.sql
+
+    jars = maven.classpath(*(artifacts or iceberg_artifacts()))
+    # Spark needs its own version of Jackson.
+    jars = [jar for jar in jars if not jar.name.startswith("jackson-")]
     settings = {
         "spark.master": "local[1]",
         "spark.driver.host": HOST,
         "spark.driver.bindAddress": HOST,
-        "spark.driver.extraClassPath": os.pathsep.join(map(str, maven.classpath(runtime, sqlite))),
+        "spark.driver.extraClassPath": os.pathsep.join(map(str, jars)),
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
         "spark.local.dir": str(directory),
         "spark.ui.enabled": "false",
-        "spark.sql.extensions": "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
+        "spark.sql.extensions": ICEBERG_EXTENSIONS,
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.shuffle.partitions": "1",
         "spark.sql.warehouse.dir": str(directory),
     }
     os.environ["SPARK_LOCAL_IP"] = HOST
-    return pyspark.sql.SparkSession.builder.config(map=dict(settings)).getOrCreate()
+    return pyspark.sql.SparkSession.builder.config(map={**settings, **(more or {})}).getOrCreate()
 
 
 def spark_on(spark: Any, warehouse: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Fan-out, routing, filters, computed columns, masks and history tables."""
