@@ -133,6 +133,8 @@ pub fn init_logging(level: LevelFilter, as_json: bool) {
         let layer = tracing_subscriber::fmt::layer()
             .fmt_fields(message)
             .with_target(false)
+            // Other crates turn colours on, and their codes would be escaped like any control character.
+            .with_ansi(false)
             .with_writer(|| SafeStderr(safe_line));
         let _ = tracing_subscriber::registry().with(layer).with(own).try_init();
     }

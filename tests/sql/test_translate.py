@@ -120,6 +120,7 @@ def test_two_watchers_follow_the_table_and_its_mirror(translation, frazil, tmp_p
         mirror = SqlCatalog("frazil", uri=f"sqlite:///{tmp_path}/mirror.db")
         one.wait_until(lambda: mirror.load_table(TABLE).metadata_location == translation.location(), "the mirror")
         assert (one.stop(), other.stop()) == (0, 0)
+        assert "Z  INFO " in one.output()
     assert translation.versions() == [str(version) for version in range(10)]
     translation.assert_rows(rows_of(translation))
 
