@@ -4,12 +4,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, Decimal128Array};
+use arrow::array::{AsArray, Decimal128Array, new_null_array};
 use arrow::compute::binary;
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Decimal128Type};
-use datafusion::common::DFSchema;
 use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, internal_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
@@ -37,6 +37,12 @@ impl ScalarUDFImpl for Arithmetic {
         }
     }
 
+    /// That of the expression which it replaces, since others refer to it by that.
+    fn schema_name(&self, operands: &[Expr]) -> Result<String> {
+        let names: Vec<String> = operands.iter().map(|own| own.schema_name().to_string()).collect();
+        Ok(names.join(&format!(" {} ", self.operator)))
+    }
+
     fn signature(&self) -> &Signature {
         &self.signature
     }
@@ -47,7 +53,13 @@ impl ScalarUDFImpl for Arithmetic {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let arrays = ColumnarValue::values_to_arrays(&call.args)?;
-        let [left, right] = [0, 1].map(|at| arrays[at].as_primitive::<Decimal128Type>());
+        // The optimizer tries a subquery's expression with an untyped null in an aggregate's place.
+        let [Some(left), Some(right)] = [0, 1].map(|at| arrays[at].as_primitive_opt::<Decimal128Type>()) else {
+            return match arrays.iter().any(|own| own.data_type().is_null()) {
+                true => Ok(ColumnarValue::Array(new_null_array(&self.result, arrays[0].len()))),
+                false => internal_err!("{} got no decimals", self.name()),
+            };
+        };
         let result: Decimal128Array = match (self.operator, is_small(left) && is_small(right)) {
             (Operator::Plus, true) => binary(left, right, i128::wrapping_add)?,
             (Operator::Minus, true) => binary(left, right, i128::wrapping_sub)?,

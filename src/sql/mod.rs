@@ -16,6 +16,7 @@ mod parse;
 mod provider;
 mod prune;
 mod references;
+mod refusals;
 mod relation;
 mod row_groups;
 mod scan;

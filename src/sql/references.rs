@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, TableAlias, TableFactor, VisitMut, VisitorMut,
+    self, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, SetExpr, SetOperator, SetQuantifier, TableAlias,
+    TableFactor, VisitMut, VisitorMut,
 };
 
 use crate::error::{Error, Result};
@@ -36,6 +37,14 @@ fn argument(given: FunctionArg) -> Option<(Option<String>, Expr)> {
     }
 }
 
+/// DataFusion takes these, and then gets the numbers of duplicates wrong.
+fn counts_duplicates(body: &SetExpr) -> bool {
+    let SetExpr::SetOperation { op, set_quantifier, left, right } = body else { return false };
+    (*op != SetOperator::Union && *set_quantifier == SetQuantifier::All)
+        || counts_duplicates(left)
+        || counts_duplicates(right)
+}
+
 struct Finder(Vec<Call>);
 
 impl VisitorMut for Finder {
@@ -48,6 +57,15 @@ impl VisitorMut for Finder {
             select.flavor = ast::SelectFlavor::Standard;
         }
         ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Error> {
+        match counts_duplicates(&query.body) {
+            true => {
+                ControlFlow::Break(Error::bad_setting("EXCEPT ALL and INTERSECT ALL are not supported; leave ALL out"))
+            }
+            false => ControlFlow::Continue(()),
+        }
     }
 
     fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {

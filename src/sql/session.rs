@@ -5,10 +5,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use datafusion::catalog::{MemoryCatalogProvider, MemorySchemaProvider};
 use datafusion::common::TableReference;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion::sql::parser;
@@ -22,11 +24,11 @@ use super::functions::{self, Arguments};
 use super::listing::Listing;
 use super::locate::Locator;
 use super::memory::Shares;
-use super::numbers;
 use super::parse::Statement;
 use super::provider::Provider;
 use super::references::take_calls;
 use super::relation::Relation;
+use super::{numbers, refusals};
 use crate::change::{Column, ColumnType, render};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -101,8 +103,10 @@ async fn constant(context: &SessionContext, expression: Expr) -> Result<String> 
     text.ok_or_else(|| Error::bad_setting(format!("the argument {expression} is null")))
 }
 
-fn has_hash_join(plan: &Arc<dyn ExecutionPlan>) -> bool {
-    plan.name() == "HashJoinExec" || plan.children().into_iter().any(has_hash_join)
+/// Whether it has a hash join, and none for `NOT IN`, whose rule for nulls a merge join lacks.
+fn may_use_merge_joins(plan: &Arc<dyn ExecutionPlan>) -> Result<bool, DataFusionError> {
+    let has = |test: fn(&HashJoinExec) -> bool| plan.exists(|own| Ok(own.downcast_ref().is_some_and(test)));
+    Ok(has(|_| true)? && !has(|join| join.null_aware)?)
 }
 
 impl Session {
@@ -154,6 +158,9 @@ impl Session {
         }
         let plan = context.state().statement_to_plan(statement).await.map_err(of_query)?;
         read_only().verify_plan(&plan).map_err(|_| Error::bad_setting("`frazil sql` is read-only"))?;
+        let state = context.state();
+        let typed = state.analyzer().execute_and_check(plan.clone(), state.config_options(), |_, _| ());
+        typed.and_then(|typed| refusals::check(&plan, &typed)).map_err(of_query)?;
         Ok(plan)
     }
 
@@ -161,7 +168,7 @@ impl Session {
     async fn execute(context: &SessionContext, plan: &LogicalPlan) -> Result<Batches, DataFusionError> {
         let mut state = context.state();
         let physical = state.create_physical_plan(plan).await?;
-        let may_start_over = has_hash_join(&physical);
+        let may_start_over = may_use_merge_joins(&physical)?;
         let mut batches = execute_stream(physical, state.task_ctx())?;
         match batches.try_next().await {
             Err(error) if may_start_over && matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) => {

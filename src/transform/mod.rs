@@ -20,7 +20,7 @@ mod tests;
 pub use self::erased::{KeyHasher, check_masks, key_columns};
 pub use self::evaluate::Evaluator;
 #[cfg(feature = "sql")]
-pub use self::floats::with_floats_first;
+pub use self::floats::with_standard_floats;
 pub use self::mask::{Hasher, with_hashed_literals};
 pub use self::record::{changed_columns, changed_parts, has_new_mask, record};
 pub use self::route::{FoundRoutes, ROUTE_COLUMNS, RouteFinder, RouteStart};

@@ -21,7 +21,7 @@ use datafusion_physical_expr::expressions::{BinaryExpr, NegativeExpr, lit};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use datafusion_sql::planner::{ParserOptions, PlannerContext, SqlToRel};
 
-use super::floats::with_floats_first;
+use super::floats::with_standard_floats;
 use crate::change::{Column, ColumnType, TypeSource};
 use crate::config::{Expression, nearest};
 
@@ -183,7 +183,7 @@ pub fn plan(expression: &Expression, inputs: &[Column]) -> Result<(Arc<dyn Physi
         let schema = Arc::new(DFSchema::try_from(fields.clone())?);
         let planner = SqlToRel::new_with_options(&*FUNCTIONS, options);
         let logical = planner.sql_to_expr(expression.tree.clone(), &schema, &mut PlannerContext::new())?;
-        let logical = logical.transform_up(|part| with_floats_first(part, &schema))?.data;
+        let logical = logical.transform_up(|part| with_standard_floats(part, &schema))?.data;
         check_divisions(&logical, &schema, inputs)?;
         // Some functions, such as `coalesce`, exist only as what the simplifier turns them into.
         let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone()).build());

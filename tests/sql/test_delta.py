@@ -80,6 +80,11 @@ def test_timestamps_as_spark_stores_them_reach_the_year_9999(sql, tmp_path):
         assert_same(sql.arrow(f"SELECT until FROM {function}('{tmp_path}/t') WHERE until > '2000-01-01'"), rows[1:])
 
 
+def test_an_empty_partition_value_is_null_in_filters_too(sql, tmp_path):
+    write_deltalake(tmp_path / "t", pa.table({"id": [1, 2, 3], "p": ["", "a", None]}), partition_by=["p"])
+    assert sql.rows(f"SELECT id FROM delta_scan('{tmp_path}/t') WHERE p IS NULL ORDER BY id") == [(1,), (3,)]
+
+
 def test_types(sql, tmp_path):
     rows = pa.table(
         {

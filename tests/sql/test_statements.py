@@ -5,10 +5,12 @@ import pty
 import select
 import signal
 import subprocess
+from collections import Counter
 
 import pyarrow as pa
 import pytest
 
+from bed import readers
 from bed.jobs.sink import ITEMS, assert_mentions
 from bed.process import Process, wait_until
 from bed.usage import MIB, cpu_seconds, peak_bytes_at_exit
@@ -55,6 +57,54 @@ def test_decimal_arithmetic_is_exact(sql, duckdb, large):
             FROM (VALUES ('{large}', '1.005'), ('-0.01', '-2'), (NULL, '3')) t(a, b))"""
     assert sql.rows(statement) == duckdb.execute(statement).fetchall()
     assert_mentions(sql.refusal(f"SELECT a * a FROM (VALUES ({'9' * 25}.0)) t(a)", 1), "overflow")
+
+
+NUMBERS = """CREATE TABLE t AS SELECT id, i::int AS i, d::decimal(9, 2) AS d, f::double AS f, r::real AS r, p,
+    until::timestamptz AS until FROM (VALUES (1, 1, '0.50', '-0.0', '0.1', 'a', '9999-12-31'),
+    (2, 2, '9.50', '1e-20', '0.5', 'a', '2026-01-31'), (3, NULL, '0', '-1', NULL, 'b', NULL))
+    own(id, i, d, f, r, p, until)"""
+
+
+@pytest.fixture
+def numbers(catalog):
+    with readers.connect_duckdb() as engine:
+        rows = engine.execute(f"{NUMBERS}; FROM t").to_arrow_table()
+        catalog.create_table("lake.t", rows.schema).append(rows)
+        yield engine
+
+
+def test_numbers_and_subqueries_mean_what_they_do_in_duckdb(sql, numbers):
+    for statement in [
+        "SELECT power(1.5, 2) AS a, power(d, 2) AS b, ceil(d) AS c, floor(-9.5) AS e, round(9.5) AS g FROM t",
+        "SELECT CASE r WHEN 0.1 THEN 1234567.89 END AS a, CASE WHEN id = 2 THEN f ELSE 0.5 END AS b FROM t",
+        "SELECT f = 0 AS a, f < 0.0 AS b, 0 <= f AS c, f <> 0 AS e FROM t",
+        "SELECT id FROM t WHERE f = 0",
+        "SELECT id FROM t a WHERE d > (SELECT 0.2 * max(d) + 1 FROM t b WHERE b.p = a.p)",
+        "SELECT d * 2 AS a, d + d AS b, count(*) AS n FROM t GROUP BY ROLLUP (d * 2, d + d)",
+        "SELECT id FROM t WHERE id NOT IN (SELECT i FROM t)",
+        "SELECT id FROM t WHERE id IN (SELECT i FROM t WHERE id > 1) OR id = 3",
+        "SELECT id FROM t WHERE until = '9999-12-31' AND until BETWEEN timestamp '2026-01-01' AND '9999-12-31'",
+        "SELECT f::decimal(9, 2) AS a FROM t WHERE id = 3",
+    ]:
+        assert Counter(sql.rows(statement)) == Counter(numbers.execute(statement).fetchall()), statement
+
+
+def test_what_would_give_wrong_rows_is_refused(sql, numbers):
+    for statement, advice in {
+        "SELECT id FROM t WHERE i > ALL (SELECT i FROM t)": "EXISTS",
+        "SELECT id FROM t WHERE id NOT IN (SELECT i FROM t) OR id = 1": "EXISTS",
+        "SELECT id FROM t WHERE NOT (id IN (SELECT i FROM t) OR id = 1)": "EXISTS",
+        "SELECT i FROM t EXCEPT ALL SELECT 1": "leave ALL out",
+        "SELECT f FROM t UNION ALL SELECT 0.5": "DOUBLE",
+        "SELECT id FROM t WHERE d IN (SELECT f FROM t)": "DOUBLE",
+    }.items():
+        assert_mentions(sql.refusal(statement), advice)
+
+
+def test_not_in_fails_rather_than_forget_a_null_in_a_merge_join(frazil):
+    many = "SELECT nullif(value, 7) AS k FROM generate_series(1, 3000000)"
+    statement = f"SELECT count(*) AS n FROM ({many}) a WHERE k + 9 NOT IN ({many})"
+    assert_mentions(frazil.call("sql", statement, "--set", "memory.limit=64MiB", status=1).stderr, "memory.limit")
 
 
 def test_columns_of_one_name_are_both_kept(sql, filled):

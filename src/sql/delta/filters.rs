@@ -57,7 +57,11 @@ fn implied_by(filter: &Expr, schema: &StructType) -> Option<Predicate> {
             let equals = list.iter().map(|value| comparison(expr, Operator::Eq, value, schema));
             Some(Predicate::or_from(equals.collect::<Option<Vec<_>>>()?))
         }
-        Expr::IsNull(operand) => Some(column(operand, schema)?.0.is_null()),
+        // An empty partition value is null, which the kernel's pruning does not know.
+        Expr::IsNull(operand) => {
+            let may_be_empty = |kind: &DataType| [DataType::STRING, DataType::BINARY].contains(kind);
+            Some(column(operand, schema).filter(|(_, kind)| !may_be_empty(kind))?.0.is_null())
+        }
         Expr::IsNotNull(operand) => Some(column(operand, schema)?.0.is_not_null()),
         _ => None,
     }
