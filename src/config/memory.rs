@@ -29,9 +29,16 @@ pub struct Shares {
     pub transactions: usize,
 }
 
+/// The program's own pages take a third of the smallest kept limit. The quarter by which the peak may exceed a limit
+/// covers them only from 240 MiB on, so below that the stages share less: 100 MiB of 128.
+fn beside_the_program(limit: usize) -> usize {
+    limit.min((limit / 4).saturating_mul(5).saturating_sub(60 << 20).max(100 << 20))
+}
+
 impl Shares {
     /// Queues stop growing with the limit once they are long enough to keep the next stage busy.
     pub fn of(limit: usize) -> Self {
+        let limit = beside_the_program(limit);
         Self {
             fetch: (limit / 1024).clamp(64 << 10, 4 << 20),
             prefetch: (limit / 128).clamp(256 << 10, 32 << 20),
