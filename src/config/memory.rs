@@ -30,9 +30,9 @@ pub struct Shares {
 }
 
 /// The program's own pages take a third of the smallest kept limit. The quarter by which the peak may exceed a limit
-/// covers them only from 240 MiB on, so below that the stages share less: 100 MiB of 128.
+/// covers them only from 288 MiB on, so below that the stages share less: 88 MiB of 128.
 fn beside_the_program(limit: usize) -> usize {
-    limit.min((limit / 4).saturating_mul(5).saturating_sub(60 << 20).max(100 << 20))
+    limit.min((limit / 4).saturating_mul(5).saturating_sub(72 << 20).max(88 << 20))
 }
 
 impl Shares {
