@@ -96,6 +96,13 @@ fn refuses_with_the_key_and_the_reason() {
 }
 
 #[test]
+fn an_unlisted_transform_is_ignored_unless_it_looks_misspelt() {
+    assert_eq!(accepted(&["transforms.x.type=RegexRouter"]).1, ["transforms.x.type"]);
+    let problems = refused(&format!("{DEBEZIUM}transforms.CDC.type=RegexRouter"), &Access::All);
+    assert!(problems[0].message.ends_with("no transform that `transforms` lists; did you mean cdc?"), "{problems:?}");
+}
+
+#[test]
 fn the_connector_outranks_the_operator_who_outranks_the_worker() {
     let worker = properties(
         "bootstrap.servers=worker:9092\nsecurity.protocol=SSL\nconsumer.security.protocol=SASL_SSL\ngroup.id=cluster
