@@ -1,1 +1,1 @@
-"""Fan-out, routing, filters, computed columns, masks and history tables."""
+"""`frazil sql`, `frazil translate` and ORC files."""
