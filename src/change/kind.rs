@@ -11,6 +11,10 @@ use super::time::Unit;
 /// The Arrow metadata key under which Parquet files carry Iceberg's field ids.
 pub const FIELD_ID: &str = "PARQUET:field_id";
 
+pub fn field_id(field: &Field) -> Option<i32> {
+    field.metadata().get(FIELD_ID)?.parse().ok()
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum ColumnType {
     /// Only nulls so far. Stored as a string.

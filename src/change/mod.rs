@@ -31,7 +31,7 @@ pub use self::defaults::value_of;
 pub use self::erased::{Cutoff, ErasedKeys, KeyColumns};
 pub use self::event::{Event, Flag, Op, Position, SnapshotMark, SourceOrder};
 pub use self::key::{Key, hash_keys, hash_rows};
-pub use self::kind::{Column, ColumnType, FIELD_ID, TypeSource};
+pub use self::kind::{Column, ColumnType, FIELD_ID, TypeSource, field_id};
 pub use self::memory::{EarlyDelete, FoldMemory, Overwrite, PartitionMark, SchemaVersion, SnapshotMemory};
 pub use self::offsets::{Offset, Offsets, TopicPartition};
 pub use self::packed::PackedRecords;

@@ -57,10 +57,7 @@ pub async fn changes(config: &Config, name: &str, since: &str, until: Option<&st
     let mut printer = RowPrinter::new(format, feed.columns())?;
     let mut reader = feed.reader().await?;
     while let Some(batch) = reader.next().await? {
-        let arrays = feed.changes_in(batch)?;
-        for row in 0..arrays[0].len() {
-            printer.row(&arrays, row)?;
-        }
+        printer.rows(&feed.changes_in(batch)?)?;
     }
     printer.finish()
 }

@@ -88,6 +88,13 @@ impl RowPrinter {
         ))
     }
 
+    pub fn rows(&mut self, arrays: &[ArrayRef]) -> Result<()> {
+        for row in 0..arrays.first().map_or(0, |own| own.len()) {
+            self.row(arrays, row)?;
+        }
+        Ok(())
+    }
+
     pub fn row(&mut self, arrays: &[ArrayRef], row: usize) -> Result<()> {
         // Printing rows is all that these commands do, and their reader has all that it wanted.
         if is_closed() {

@@ -54,9 +54,7 @@ async fn print_plans(mut answer: Answer) -> Result<()> {
 async fn print_rows(mut answer: Answer, format: Format) -> Result<()> {
     let mut printer = RowPrinter::new(format, answer.columns.clone())?;
     while let Some(arrays) = answer.next().await? {
-        for row in 0..arrays.first().map_or(0, |own| own.len()) {
-            printer.row(&arrays, row)?;
-        }
+        printer.rows(&arrays)?;
     }
     printer.finish()
 }

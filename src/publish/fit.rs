@@ -11,7 +11,7 @@ use iceberg::spec::{DataFileFormat, Transform};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::target::Target;
-use crate::change::{Column, ColumnType, FIELD_ID};
+use crate::change::{Column, ColumnType, field_id};
 use crate::config::PublishFormat;
 use crate::error::{Error, Result};
 use crate::table::{Contents, Entry, Table, stored_fields};
@@ -70,16 +70,12 @@ fn check_kind(format: PublishFormat, name: &str, kind: &ColumnType) -> Result<()
     }
 }
 
-fn id_of(field: &Field) -> Option<i32> {
-    field.metadata().get(FIELD_ID)?.parse().ok()
-}
-
 /// Whether reading `stored` by name gives what reading it by id does. Pure.
 fn fields_fit(stored: &Fields, columns: &[Column]) -> bool {
     let by_name: HashMap<String, &Column> = columns.iter().map(|column| (column.name.to_lowercase(), column)).collect();
     let field_fits = |field: &Field| {
         let named = by_name.get(&field.name().to_lowercase());
-        match (named, id_of(field)) {
+        match (named, field_id(field)) {
             (Some(column), id) => {
                 column.name == *field.name()
                     && (id.is_none() || id == column.id)
@@ -176,6 +172,7 @@ impl Fitness {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::change::FIELD_ID;
 
     fn column(id: i32, name: &str, kind: ColumnType) -> Column {
         Column { id: Some(id), ..Column::new(name, kind) }

@@ -23,6 +23,8 @@ mod target;
 #[cfg(feature = "sql")]
 pub use self::delta::replay::KERNEL_EXECUTOR;
 pub use self::hudi::archive::{spare_copies, spare_from_orphans};
+#[cfg(feature = "sql")]
+pub use self::hudi::describe::TABLE_UUID as HUDI_TABLE_UUID;
 pub use self::log_position::LogPosition;
 pub use self::mirror::Mirrors;
 pub use self::publisher::{Progress, Publisher};

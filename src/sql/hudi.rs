@@ -74,9 +74,7 @@ impl Rows {
                     times.as_string::<i32>().iter().map(|own| own.map(|own| self.is_new(own))).collect();
                 arrays = arrays.iter().map(|own| filter(own, &is_later)).collect::<Result<_, _>>()?;
             }
-            let rows = arrays[0].len();
-            arrays.truncate(request.columns.len());
-            output.send(arrays, rows).await?;
+            output.send_requested(arrays).await?;
         }
         Ok(())
     }

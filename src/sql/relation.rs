@@ -57,6 +57,13 @@ impl Output {
         self.send_live(arrays, rows, None).await
     }
 
+    /// Rows can be counted only by a column, so `arrays` may end with one that the request lacks. It is left out.
+    pub async fn send_requested(&self, mut arrays: Vec<ArrayRef>) -> Result<()> {
+        let rows = arrays.first().map_or(0, |own| own.len());
+        arrays.truncate(self.shape.read.fields().len());
+        self.send(arrays, rows).await
+    }
+
     /// `live` tells the rows that are not deleted.
     pub async fn send_live(&self, arrays: Vec<ArrayRef>, rows: usize, live: Option<BooleanBuffer>) -> Result<()> {
         let Shape { read, filters, wanted } = &*self.shape;

@@ -156,9 +156,9 @@ impl Session {
             };
             register(context, reference, relation).map_err(of_query)?;
         }
-        let plan = context.state().statement_to_plan(statement).await.map_err(of_query)?;
-        read_only().verify_plan(&plan).map_err(|_| Error::bad_setting("`frazil sql` is read-only"))?;
         let state = context.state();
+        let plan = state.statement_to_plan(statement).await.map_err(of_query)?;
+        read_only().verify_plan(&plan).map_err(|_| Error::bad_setting("`frazil sql` is read-only"))?;
         let typed = state.analyzer().execute_and_check(plan.clone(), state.config_options(), |_, _| ());
         typed.and_then(|typed| refusals::check(&plan, &typed)).map_err(of_query)?;
         Ok(plan)

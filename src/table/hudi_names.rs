@@ -50,8 +50,7 @@ impl BaseFile {
         let (id, rest) = name.strip_suffix(".parquet").filter(|stem| !stem.contains('/'))?.split_once('_')?;
         let (token, instant) = rest.split_once('_')?;
         let role = [Role::Written, Role::Copy, Role::Mask].into_iter().find(|role| role.token() == token)?;
-        let instant_ms = NaiveDateTime::parse_from_str(instant, INSTANT).ok()?.and_utc().timestamp_millis();
-        Some(Self { id: id.to_owned(), role, instant_ms })
+        Some(Self { id: id.to_owned(), role, instant_ms: parse_instant(instant)? })
     }
 }
 
@@ -59,6 +58,10 @@ impl fmt::Display for BaseFile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}_{}_{}.parquet", self.id, self.role.token(), instant_text(self.instant_ms))
     }
+}
+
+pub fn parse_instant(text: &str) -> Option<i64> {
+    Some(NaiveDateTime::parse_from_str(text, INSTANT).ok()?.and_utc().timestamp_millis())
 }
 
 pub fn instant_text(instant_ms: i64) -> String {

@@ -12,7 +12,7 @@ use parquet::basic::Repetition;
 
 use super::schema::{Layout, Stray};
 use super::version::{SourceFile, cannot_carry};
-use crate::change::FIELD_ID;
+use crate::change::field_id;
 use crate::error::{Error, Result};
 use crate::table::{ParquetFile, statistics};
 
@@ -23,10 +23,6 @@ struct Matcher<'a> {
     /// For each of the file's columns, the field whose statistics it gives.
     leaves: Vec<Option<i32>>,
     strays: Vec<Stray>,
-}
-
-fn id_of(field: &Field) -> Option<i32> {
-    field.metadata().get(FIELD_ID)?.parse().ok()
 }
 
 /// Those of Iceberg's promotions, and the ways in which other writers store a type.
@@ -67,7 +63,7 @@ impl Matcher<'_> {
         for field in stored {
             let names = |own: &NestedFieldRef| self.layout.names.get(&own.id).into_iter().flatten();
             let by_name = wanted.iter().find(|own| names(own).any(|name| name == field.name()));
-            let by_id = wanted.iter().find(|own| Some(own.id) == id_of(field));
+            let by_id = wanted.iter().find(|own| Some(own.id) == field_id(field));
             if self.goes_by_ids && by_id != by_name && (by_name.is_some() || !self.layout.has_ids_in_files) {
                 return Err(cannot_carry(format!("column {:?}: the file gives it another field id", field.name())));
             }
@@ -84,7 +80,7 @@ impl Matcher<'_> {
     /// An element, a key or a value.
     fn part(&mut self, stored: &Field, wanted: &NestedFieldRef) -> Result<()> {
         let is_found = match self.goes_by_ids {
-            true => id_of(stored) == Some(wanted.id),
+            true => field_id(stored) == Some(wanted.id),
             false => self.layout.names.get(&wanted.id).is_some_and(|names| names.contains(stored.name())),
         };
         match is_found {
@@ -135,7 +131,7 @@ pub fn describe(
     file: &SourceFile,
     footer: &ParquetFile,
 ) -> Result<(DataFileBuilder, Vec<Stray>)> {
-    let goes_by_ids = footer.fields().iter().any(|field| id_of(field).is_some());
+    let goes_by_ids = footer.fields().iter().any(|field| field_id(field).is_some());
     let (mut matcher, metadata) =
         (Matcher { layout, goes_by_ids, leaves: Vec::new(), strays: Vec::new() }, footer.metadata.metadata());
     matcher.fields(footer.fields(), None, layout.schema.as_struct().fields())?;

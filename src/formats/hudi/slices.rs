@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::properties::{Properties, unsupported};
 use super::timeline::Timeline;
 use crate::error::{Error, Result};
+use crate::publish::HUDI_TABLE_UUID;
 
 #[derive(Clone, Debug)]
 pub struct DataFile {
@@ -66,7 +67,7 @@ fn check_groups(timeline: &Timeline, instant: &str, present: &HashSet<(&str, &st
             Some(((partition, stat.file_id.as_deref()?), was_there))
         });
         // Frazil's own replace commits also hide files that never were in the table.
-        let replaced = commit.replaced().filter(|_| commit.extra("iceberg.table-uuid").is_none());
+        let replaced = commit.replaced().filter(|_| commit.extra(HUDI_TABLE_UUID).is_none());
         let replaced: Vec<_> = replaced.map(|group| (group, !made_later.contains(&group))).collect();
         for (group, was_there) in replaced.into_iter().chain(written) {
             if was_there && !present.contains(&group) {

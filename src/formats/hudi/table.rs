@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
-use chrono::NaiveDateTime;
 use futures::{StreamExt, TryStreamExt};
 
 use super::properties::Properties;
@@ -16,7 +15,7 @@ use crate::change::{Column, ColumnType, cast};
 use crate::error::{Error, Result};
 use crate::formats::AsOf;
 use crate::storage::{Listed, Store, canonical_uri};
-use crate::table::hudi_names::instant_text;
+use crate::table::hudi_names::{instant_text, parse_instant};
 use crate::table::{FieldMapping, Footer, Format, ParquetFile, Selection, StoredFile};
 
 const CONCURRENT_READS: usize = 16;
@@ -129,8 +128,7 @@ impl HudiTable {
 
     /// As if the instant were in UTC.
     pub fn time_of(instant: &str) -> Option<i64> {
-        let time = NaiveDateTime::parse_from_str(&format!("{instant:0<17}"), "%Y%m%d%H%M%S%3f");
-        Some(time.ok()?.and_utc().timestamp_millis())
+        parse_instant(&format!("{instant:0<17}"))
     }
 
     pub fn error(&self, error: Error) -> Error {

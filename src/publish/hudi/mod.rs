@@ -4,7 +4,7 @@
 //! other is copied to such a name, and the Iceberg table then adopts the copy.
 
 pub mod archive;
-mod describe;
+pub mod describe;
 pub mod plan;
 pub mod stored;
 

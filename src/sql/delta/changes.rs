@@ -55,12 +55,11 @@ impl Sender<'_> {
         };
         let mut reader = table.footer(layout, file).await?.read(&columns, selection, constant)?;
         while let Some(mut arrays) = reader.next().await? {
-            let rows = arrays.pop().map_or(0, |last| last.len());
             // A data file may have that column too, with nulls.
             if let Some((at, change_type)) = type_at.zip(change_type) {
-                arrays[at] = Arc::new(StringArray::from(vec![change_type; rows]));
+                arrays[at] = Arc::new(StringArray::from(vec![change_type; arrays[at].len()]));
             }
-            self.output.send(arrays, rows).await?;
+            self.output.send_requested(arrays).await?;
         }
         Ok(())
     }

@@ -31,10 +31,8 @@ impl Rows {
         let skipped = deleted | row_groups::skipped(&footer, &request.pruner, &layout.columns, 0, 1);
         let mut reader = footer
             .read(&columns, Selection::Except(&skipped), |_, own| layout.constant(own, &file.partition_values))?;
-        while let Some(mut arrays) = reader.next().await? {
-            let rows = arrays.first().map_or(0, |own| own.len());
-            arrays.truncate(request.columns.len());
-            output.send(arrays, rows).await?;
+        while let Some(arrays) = reader.next().await? {
+            output.send_requested(arrays).await?;
         }
         Ok(())
     }
