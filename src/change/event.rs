@@ -111,6 +111,7 @@ pub struct SourceOrder {
 
 impl SourceOrder {
     pub const EARLIEST: Self = Self { ts_ms: i64::MIN, position: None, log: None };
+    pub const LATEST: Self = Self { ts_ms: i64::MAX, position: Some(Position([u64::MAX; 3])), log: None };
 
     /// Position and time must both agree, since positions restart after a failover and times can be equal.
     pub fn is_older_than(&self, other: &Self) -> bool {

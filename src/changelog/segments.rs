@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use roaring::RoaringBitmap;
 
-use crate::change::{Event, Offset, Op, TopicPartition};
+use crate::change::{Event, Offset, Op, SourceOrder, TopicPartition};
 
 const SEGMENT_ROWS: usize = 1024;
 /// The memory that folding takes for each event beside its row: the event, its key, its change and several indexes.
@@ -15,8 +15,9 @@ pub const FOLD_BYTES: usize = size_of::<Event>() + 300;
 pub struct Segment {
     pub first: Offset,
     pub last: Offset,
-    pub first_ms: i64,
-    pub latest_ms: i64,
+    /// Where its first event, and its latest one, stand in the source's order.
+    pub begins: SourceOrder,
+    pub reaches: SourceOrder,
     pub bytes: usize,
     pub positions: RoaringBitmap,
 }
@@ -25,8 +26,8 @@ pub struct Segment {
 pub type FileSegments = BTreeMap<TopicPartition, Vec<Segment>>;
 
 /// A tombstone has only Kafka's time, which can be far ahead of the source's.
-pub fn time_ms(event: &Event) -> i64 {
-    if matches!(event.op, Op::Tombstone | Op::Skipped) { i64::MIN } else { event.source_order().ts_ms }
+pub fn order_of(event: &Event) -> SourceOrder {
+    if matches!(event.op, Op::Tombstone | Op::Skipped) { SourceOrder::EARLIEST } else { event.source_order() }
 }
 
 pub struct Segmenter {
@@ -58,16 +59,16 @@ impl Segmenter {
                 let segment = segments.entry(number).or_insert_with(|| Segment {
                     first: Offset::MAX,
                     last: Offset::MIN,
-                    first_ms: 0,
-                    latest_ms: i64::MIN,
+                    begins: SourceOrder::EARLIEST,
+                    reaches: SourceOrder::EARLIEST,
                     bytes: 0,
                     positions: RoaringBitmap::new(),
                 });
                 if event.offset < segment.first {
-                    (segment.first, segment.first_ms) = (event.offset, time_ms(event));
+                    (segment.first, segment.begins) = (event.offset, order_of(event));
                 }
-                (segment.last, segment.latest_ms) =
-                    (segment.last.max(event.offset), segment.latest_ms.max(time_ms(event)));
+                (segment.last, segment.reaches) =
+                    (segment.last.max(event.offset), segment.reaches.max(order_of(event)));
                 segment.bytes += row_bytes;
                 let _ = segment.positions.try_push(self.position);
                 self.position += 1;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::cut::{self, Queue};
-use crate::change::{Column, Offset, Offsets, TopicPartition};
+use crate::change::{Column, Offset, Offsets, SourceOrder, TopicPartition};
 use crate::changelog::segments::{FOLD_BYTES, FileSegments, Segment, Segmenter};
 use crate::changelog::{FileCache, Projection, Window};
 use crate::error::Result;
@@ -167,7 +167,7 @@ impl Backlog {
             let queue = Queue {
                 segments: Default::default(),
                 lagging: limits.ends.get(&at) < limits.kafka_ends.get(&at),
-                reached_ms: mark.map_or(i64::MIN, |mark| mark.newest.ts_ms),
+                reached: mark.map_or(SourceOrder::EARLIEST, |mark| mark.newest),
             };
             queues.entry(at.topic).or_default().insert(at.partition, queue);
         }
@@ -197,7 +197,7 @@ impl Backlog {
         let (ends, mut queues) = (limits.ends, self.queues(files, main, limits));
         let mut selections: Vec<(Arc<Entry>, RoaringBitmap)> =
             files.iter().map(|file| (Arc::clone(file), RoaringBitmap::new())).collect();
-        let (mut watermarks, mut free_bytes) = (HashMap::<&str, i64>::new(), limits.budget_bytes);
+        let (mut watermarks, mut free_bytes) = (HashMap::<&str, SourceOrder>::new(), limits.budget_bytes);
         // The smallest go first, so that what they leave of their shares goes to the larger ones.
         let mut topics: Vec<&Arc<str>> = topics.iter().collect();
         topics.sort_by_cached_key(|topic| {
@@ -207,9 +207,8 @@ impl Backlog {
         for (done, &topic) in topics.iter().enumerate() {
             let choice = cut::choose(queues.entry(topic.clone()).or_default(), free_bytes / (topics.len() - done));
             // This runs often while one partition catches up, so segments that cannot apply yet are not read.
-            if choice.segments.is_empty() || choice.segments.iter().any(|(_, own)| own.first_ms <= choice.watermark_ms)
-            {
-                watermarks.insert(topic, choice.watermark_ms);
+            if choice.segments.is_empty() || choice.segments.iter().any(|(_, own)| own.begins <= choice.watermark) {
+                watermarks.insert(topic, choice.watermark);
                 for (file, segment) in choice.segments {
                     selections[file].1 |= &segment.positions;
                     free_bytes = free_bytes.saturating_sub(segment.bytes);

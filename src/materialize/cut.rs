@@ -1,9 +1,12 @@
-//! Picks the next cut, keeping a topic's partitions aligned in time. Pure.
+//! Picks the next cut, keeping a topic's partitions aligned in the source's order. Pure.
+//!
+//! Time alone would not do: a large transaction's events share one, and each event that a cut leaves behind a later one
+//! makes the next cut search the changelog.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::change::{Event, Offsets};
-use crate::changelog::segments::{Segment, time_ms};
+use crate::change::{Event, Offsets, SourceOrder};
+use crate::changelog::segments::{Segment, order_of};
 
 /// What a partition has for the next cut. Each segment comes with its file's rank, the oldest first.
 pub struct Queue<'a> {
@@ -11,28 +14,25 @@ pub struct Queue<'a> {
     pub segments: VecDeque<(usize, &'a Segment)>,
     /// Kafka has more, which the changelog does not have yet.
     pub lagging: bool,
-    /// The latest time that has been applied or chosen.
-    pub reached_ms: i64,
+    /// The latest event that has been applied or chosen.
+    pub reached: SourceOrder,
 }
 
 impl Queue<'_> {
-    /// The earliest source time that is still expected from the partition. None once it is read to its end.
-    fn frontier(&self) -> Option<i64> {
-        self.segments
-            .front()
-            .map(|(_, next)| next.first_ms.max(self.reached_ms))
-            .or(self.lagging.then_some(self.reached_ms))
+    /// The earliest event that is still expected from the partition. None once it is read to its end.
+    fn frontier(&self) -> Option<SourceOrder> {
+        self.segments.front().map(|(_, next)| next.begins.max(self.reached)).or(self.lagging.then_some(self.reached))
     }
 }
 
 pub struct Choice<'a> {
     pub segments: Vec<(usize, &'a Segment)>,
     /// Each partition is cut before its first event that is later than this.
-    pub watermark_ms: i64,
+    pub watermark: SourceOrder,
 }
 
 /// Takes segments off the queues, earliest first, until the budget is spent or a lagging partition holds the rest back.
-/// Where time allows, files are taken whole, since the main table can then copy their column chunks.
+/// Where that order allows, files are taken whole, since the main table can then copy their column chunks.
 pub fn choose<'a>(queues: &mut BTreeMap<i32, Queue<'a>>, budget_bytes: usize) -> Choice<'a> {
     let mut file_bytes: BTreeMap<usize, usize> = BTreeMap::new();
     for (file, segment) in queues.values().flat_map(|queue| &queue.segments) {
@@ -41,12 +41,12 @@ pub fn choose<'a>(queues: &mut BTreeMap<i32, Queue<'a>>, budget_bytes: usize) ->
     let mut segments = Vec::new();
     let mut take = |queue: &mut Queue<'a>| {
         let (file, segment) = queue.segments.pop_front()?;
-        queue.reached_ms = queue.reached_ms.max(segment.latest_ms);
+        queue.reached = queue.reached.max(segment.reaches);
         segments.push((file, segment));
         Some((file, segment.bytes))
     };
     let (mut bytes, mut newest_file) = (0, 0);
-    // Each partition's first segment is always taken. It may be partly applied, and then its `first_ms` is out of date.
+    // Each partition's first segment is always taken. It may be partly applied, and then its `begins` is out of date.
     for queue in queues.values_mut() {
         // Files that another engine has compacted can interleave, and no cut passes a segment that is left.
         let last = queue.segments.front().map(|(_, segment)| segment.last);
@@ -67,15 +67,15 @@ pub fn choose<'a>(queues: &mut BTreeMap<i32, Queue<'a>>, budget_bytes: usize) ->
             break;
         }
     }
-    Choice { segments, watermark_ms: queues.values().filter_map(Queue::frontier).min().unwrap_or(i64::MAX) }
+    Choice { segments, watermark: queues.values().filter_map(Queue::frontier).min().unwrap_or(SourceOrder::LATEST) }
 }
 
 /// For each partition, the offset of its first event past its topic's watermark.
-pub fn held_back(events: &[Event], watermark_ms: impl Fn(&str) -> i64) -> Offsets {
+pub fn held_back(events: &[Event], watermark: impl Fn(&str) -> SourceOrder) -> Offsets {
     let mut first = Offsets::default();
     for run in events.chunk_by(|a, b| a.at == b.at) {
-        let (at, watermark_ms) = (&run[0].at, watermark_ms(&run[0].at.topic));
-        let past = run.iter().filter(|event| time_ms(event) > watermark_ms).map(|event| event.offset);
+        let (at, watermark) = (&run[0].at, watermark(&run[0].at.topic));
+        let past = run.iter().filter(|event| order_of(event) > watermark).map(|event| event.offset);
         if let Some(offset) = past.chain(first.get(at)).min() {
             first.set(at, offset);
         }
@@ -86,19 +86,24 @@ pub fn held_back(events: &[Event], watermark_ms: impl Fn(&str) -> i64) -> Offset
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::change::Position;
 
-    fn segment(first_ms: i64, latest_ms: i64) -> Segment {
-        Segment { first: first_ms, last: latest_ms, first_ms, latest_ms, bytes: 10, positions: Default::default() }
+    fn time(ts_ms: i64) -> SourceOrder {
+        SourceOrder { ts_ms, ..SourceOrder::EARLIEST }
+    }
+
+    fn segment(first: i64, last: i64) -> Segment {
+        Segment { first, last, begins: time(first), reaches: time(last), bytes: 10, positions: Default::default() }
     }
 
     fn watermark(fast: &[Segment], slow: &[Segment], lagging: bool, budget: usize) -> (usize, i64) {
         let queue = |segments, lagging| Queue {
             segments: <[Segment]>::iter(segments).map(|segment| (0, segment)).collect(),
             lagging,
-            reached_ms: i64::MIN,
+            reached: SourceOrder::EARLIEST,
         };
         let choice = choose(&mut [(0, queue(fast, false)), (1, queue(slow, lagging))].into(), budget);
-        (choice.segments.len(), choice.watermark_ms)
+        (choice.segments.len(), choice.watermark.ts_ms)
     }
 
     #[test]
@@ -110,10 +115,24 @@ mod tests {
     }
 
     #[test]
+    fn the_events_of_one_transaction_are_aligned_by_their_positions() {
+        let at = |place: i64| SourceOrder { position: Some(Position([1, place.unsigned_abs(), 0])), ..time(5) };
+        let part = |first, last| Segment { begins: at(first), reaches: at(last), ..segment(first, last) };
+        let (dense, sparse) = ([part(1, 4), part(5, 8), part(9, 12)], [part(2, 20), part(21, 40)]);
+        let queue = |segments| Queue {
+            segments: <[Segment]>::iter(segments).map(|segment| (0, segment)).collect(),
+            lagging: false,
+            reached: SourceOrder::EARLIEST,
+        };
+        let choice = choose(&mut [(0, queue(&dense)), (1, queue(&sparse))].into(), 30);
+        assert_eq!((choice.segments.len(), choice.watermark), (3, at(9)));
+    }
+
+    #[test]
     fn rows_of_one_time_are_taken_a_file_at_a_time() {
         let segments = Vec::from_iter((0..4).map(|offset| Segment { first: offset, last: offset, ..segment(5, 5) }));
         let queue =
-            || Queue { segments: [0, 0, 1, 1].into_iter().zip(&segments).collect(), lagging: false, reached_ms: 5 };
+            || Queue { segments: [0, 0, 1, 1].into_iter().zip(&segments).collect(), lagging: false, reached: time(5) };
         let files = |budget| {
             let choice = choose(&mut [(0, queue()), (1, queue())].into(), budget);
             Vec::from_iter(choice.segments.iter().map(|(file, _)| *file))
