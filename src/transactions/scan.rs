@@ -47,6 +47,10 @@ impl SnapshotMarks {
         }
     }
 
+    pub fn has_rows(&self) -> bool {
+        self.rows > 0
+    }
+
     pub fn is_open(&self) -> bool {
         self.first > self.last
     }

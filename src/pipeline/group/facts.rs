@@ -152,7 +152,8 @@ impl Session {
 
 /// How long ago the table's last row of a snapshot came. None if it has no such row after its cut.
 pub fn quiet_snapshot_ms(member: &Member, now_ms: i64) -> Option<i64> {
-    let rows = member.part()?.scan.runs.values().flatten().filter(|run| run.contents == Contents::Snapshot);
+    let scan = member.part().map(|part| &part.scan).filter(|scan| scan.snapshot.has_rows())?;
+    let rows = scan.runs.values().flatten().filter(|run| run.contents == Contents::Snapshot);
     rows.map(|run| now_ms - run.seen_ms).min()
 }
 
