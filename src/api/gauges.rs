@@ -92,6 +92,7 @@ fn of_table(labels: &[(&'static str, &str)], table: &ObservedTable) {
         ("frazil_lag_records", "Offsets in Kafka beyond the main table's last commit.", status.lag),
         ("frazil_lag_seconds", "How long the oldest of those has been seen to wait.", table.lag_seconds),
         ("frazil_freshness_seconds", "Time since the main table's last commit.", status.freshness_seconds),
+        ("frazil_table_staleness_seconds", "How far the table is behind its source.", status.staleness_seconds),
         ("frazil_table_rows", "Live rows.", status.rows),
         ("frazil_table_bytes", "Size of the live data and delete files.", Some(status.bytes)),
         ("frazil_data_files", "Live data files.", Some(status.data_files)),

@@ -19,7 +19,7 @@ const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
 /// Each table's lag and rate in the last rounds of `--watch`.
 type Trends = BTreeMap<String, VecDeque<(f64, f64)>>;
 
-pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()> {
+pub async fn status(config: Arc<Config>, json: bool, watches: bool, max_staleness: Option<Duration>) -> Result<()> {
     let mut trends = Trends::new();
     loop {
         let gathered = gather(&config).await;
@@ -39,7 +39,8 @@ pub async fn status(config: Arc<Config>, json: bool, watches: bool) -> Result<()
                     (false, _) => show(&overview, &trends)?,
                 }
                 if !watches || is_closed() {
-                    return overview.verdict();
+                    overview.verdict()?;
+                    return max_staleness.map_or(Ok(()), |limit| overview.check_staleness(limit));
                 }
             }
         }
@@ -90,6 +91,7 @@ fn show(overview: &Overview, trends: &Trends) -> Result<()> {
                 "offsets",
                 "lag",
                 "records/s",
+                "staleness",
                 "last commit",
                 "size",
                 "data files",
@@ -135,6 +137,7 @@ fn row(status: &TableStatus, trends: &Trends) -> Vec<String> {
         offsets_text(&status.offsets),
         known(status.lag.map(|lag| format!("{}{lag}", sparkline(&lags)))),
         format!("{}{}", sparkline(&rates), status.records_per_second),
+        known(status.staleness_seconds.map(|age| humantime::format_duration(Duration::from_secs(age)).to_string())),
         known(
             status.freshness_seconds.map(|age| format!("{} ago", humantime::format_duration(Duration::from_secs(age)))),
         ),

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::observe::safe_line;
 use crate::pipeline::route_topics;
 use crate::query::status::Digest;
-use crate::query::{GroupStatus, group_statuses};
+use crate::query::{GroupStatus, Staleness, group_statuses};
 use crate::source::{Cluster, View};
 use crate::stored_state::routes;
 use crate::table::Table;
@@ -71,6 +71,7 @@ struct Clients {
     tables: BTreeMap<TableName, LoadedDigest>,
     groups: Vec<GroupStatus>,
     on_demand: Vec<TableName>,
+    staleness: Staleness,
 }
 
 impl Monitor {
@@ -80,10 +81,11 @@ impl Monitor {
         loop {
             clients.view.trouble = clients.ask_kafka(config).await.err();
             let trouble = clients.ask_catalog(config).await.err();
+            clients.measure_staleness().await;
             self.trends.retain(|name, _| clients.view.trouble.is_some() || clients.tables.contains_key(name));
             let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
             connector.record(Observation {
-                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients.view)).collect(),
+                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients)).collect(),
                 groups: clients.groups.clone(),
                 topics: clients.view.topics.keys().cloned().collect(),
                 cluster_id: clients.cluster_id.clone(),
@@ -94,8 +96,10 @@ impl Monitor {
         }
     }
 
-    fn sample(&mut self, name: &TableName, digest: &Digest, view: &View) -> ObservedTable {
-        let status = digest.status(view.trouble.is_none().then_some(view));
+    fn sample(&mut self, name: &TableName, digest: &Digest, clients: &Clients) -> ObservedTable {
+        let view = &clients.view;
+        let mut status = digest.status(view.trouble.is_none().then_some(view));
+        status.staleness_seconds = clients.staleness.seconds(&status.name);
         let (trend, now_ms) = (self.trends.entry(name.clone()).or_default(), clock::now_ms());
         let lag_seconds = trend.lag_seconds(now_ms, &view.ends(&digest.topics), &status.offsets);
         ObservedTable {
@@ -126,11 +130,26 @@ impl Clients {
         Ok(())
     }
 
+    /// After a failure the last measurement stays, and ages.
+    async fn measure_staleness(&mut self) {
+        let Some(cluster) = self.cluster.clone().filter(|_| self.view.trouble.is_none()) else { return };
+        let digests: Vec<&Digest> = self.tables.values().filter_map(|seen| seen.digest.as_ref()).collect();
+        if let Err(error) = self.staleness.measure(cluster, digests).await {
+            tracing::debug!("the staleness was not measured: {error}");
+        }
+    }
+
     /// The tables to load again, the stalest first.
     fn due(&mut self, config: &Config) -> Vec<TableName> {
         let mut routes = route_topics(config, self.view.topics.keys());
         routes.retain(|name, _| config.routes_table() != Some(name));
         routes.extend(self.on_demand.iter().map(|name| (name.clone(), Default::default())));
+        // A table whose topics were deleted must not vanish from the page.
+        for (name, seen) in &self.tables {
+            if seen.digest.as_ref().is_some_and(|own| self.view.partitions(&own.topics).next().is_none()) {
+                routes.entry(name.clone()).or_default();
+            }
+        }
         self.tables.retain(|name, _| routes.contains_key(name));
         let busy_reload = (config.commit_interval / 2).min(Duration::from_secs(15));
         let staleness = |name: &TableName| {

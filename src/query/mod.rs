@@ -1,14 +1,15 @@
 //! Answers questions about tables: their rows now or in the past, their changes and their status.
 //!
-//! It reads the catalog, the storage and the workers' reports in the state directory, and asks Kafka for end offsets.
-//! It commits nothing and joins no consumer group, so it is safe beside a running sink. Results go to the caller, which
-//! prints them.
+//! It reads the catalog, the storage and the workers' reports in the state directory, and asks Kafka for end offsets
+//! and records' times. It commits nothing and joins no consumer group, so it is safe beside a running sink. Results go
+//! to the caller, which prints them.
 
 mod changes;
 mod groups;
 mod lookup;
 mod overview;
 mod scan;
+mod staleness;
 pub mod status;
 mod time_travel;
 
@@ -17,6 +18,7 @@ pub use self::groups::{GroupStatus, group_statuses};
 pub use self::lookup::{Unloadable, find_own_table, find_table, load_all};
 pub use self::overview::{Overview, gather};
 pub use self::scan::{AsOf, TableScan};
+pub use self::staleness::Staleness;
 pub use self::time_travel::snapshot_by_id;
 #[cfg(feature = "sql")]
 pub use self::time_travel::{parse_moment, snapshot_as_of, state_at};

@@ -1,11 +1,13 @@
 //! All tables' statuses, from the catalog, Kafka and the workers' reports.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::groups::{GroupStatus, group_statuses};
 use super::lookup::{Unloadable, load_all};
+use super::staleness::Staleness;
 use super::status::{Digest, TableStatus};
 use crate::catalog::{self, Access};
 use crate::config::Config;
@@ -40,17 +42,43 @@ impl Overview {
             names => Err(Error::stop(format!("these tables have stopped or cannot be loaded: {names}"))),
         }
     }
+
+    /// Fails unless every table is known to be no staler than `limit`.
+    pub fn check_staleness(&self, limit: Duration) -> Result<()> {
+        let mut stale: Vec<String> =
+            self.not_created.iter().map(|own| format!("{} (not created)", own.table)).collect();
+        for table in &self.tables {
+            match table.staleness_seconds {
+                Some(seconds) if seconds <= limit.as_secs() => {}
+                Some(seconds) => stale.push(format!("{} ({seconds} s)", table.name)),
+                None => stale.push(format!("{} (unknown)", table.name)),
+            }
+        }
+        if !stale.is_empty() {
+            let limit = humantime::format_duration(limit);
+            return Err(Error::stop(format!(
+                "these tables are not known to be within {limit} of their source: {}",
+                stale.join(", ")
+            )));
+        }
+        if self.tables.is_empty() {
+            return Err(Error::stop("there are no tables, so none is known to be fresh"));
+        }
+        Ok(())
+    }
 }
 
-async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<View> {
+async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<(Arc<Cluster>, View)> {
     config.kafka.brokers.as_ref()?;
     let asked = tokio::task::spawn_blocking(move || {
-        Cluster::connect(&config)?.topics(|topic| topics.iter().any(|wanted| wanted == topic))
+        let cluster = Arc::new(Cluster::connect(&config)?);
+        let found = cluster.topics(|topic| topics.iter().any(|wanted| wanted == topic))?;
+        Ok::<_, Error>((cluster, found))
     })
     .await;
-    let topics =
+    let (cluster, topics) =
         asked.map_err(Error::from).flatten().inspect_err(|error| tracing::warn!("the lag is unknown: {error}")).ok()?;
-    Some(View { topics, ..View::default() })
+    Some((cluster, View { topics, ..View::default() }))
 }
 
 pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
@@ -73,11 +101,18 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
     for group in &mut transactions {
         group.take_report(GroupStates::saved(&config.state_dir, &group.group));
     }
-    let kafka = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
+    let asked = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
+    let ((cluster, kafka), mut staleness) = (asked.unzip(), Staleness::default());
+    if let Some(cluster) = cluster
+        && let Err(error) = staleness.measure(cluster, digests.iter().collect()).await
+    {
+        tracing::warn!("the staleness is unknown: {error}");
+    }
     let mut statuses: Vec<TableStatus> = digests.iter().map(|digest| digest.status(kafka.as_ref())).collect();
     let reports = TableStates::reports(&config.state_dir);
     let (unread, mut without_table) = (reports.as_ref().err().cloned(), reports.unwrap_or_default());
     for status in &mut statuses {
+        status.staleness_seconds = staleness.seconds(&status.name);
         if let Some(report) = without_table.extract_if(.., |report| report.table == status.name).next() {
             // A state that cannot be read stops the table, whatever a worker last said.
             if status.state.is_none() || report.state == Health::Stopped {

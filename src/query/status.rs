@@ -44,6 +44,8 @@ pub struct TableStatus {
     pub file_warning: Option<String>,
     pub last_commit: Option<String>,
     pub freshness_seconds: Option<u64>,
+    /// How far it is behind its source, at most. `Staleness` measures it.
+    pub staleness_seconds: Option<u64>,
     pub records_per_second: f64,
     pub lag: Option<u64>,
     pub state: Option<Health>,
@@ -134,6 +136,7 @@ impl Digest {
             file_warning: file_warning(|name| total(head, name)),
             last_commit: head.map(|head| format_millis(head.timestamp_ms())),
             freshness_seconds: None,
+            staleness_seconds: None,
             records_per_second: 0.0,
             lag: None,
             cause: None,

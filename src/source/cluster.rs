@@ -203,6 +203,12 @@ impl Cluster {
         Ok(policies.filter(|policy| !policy.contains("compact")).count() < names.len())
     }
 
+    /// For a consumer that nothing else polls. Its events are dropped, since they would pile up.
+    pub fn ends_seen_by(&self, consumer: &BaseConsumer<Context>, partitions: &[TopicPartition]) -> Result<Offsets> {
+        while consumer.poll(Duration::from_millis(1)).is_some() {}
+        self.offsets_seen_by(consumer, partitions, Logical::End)
+    }
+
     fn offsets_at(&self, partitions: &[TopicPartition], place: Logical) -> Result<Offsets> {
         self.offsets_seen_by(&self.consumer, partitions, place)
     }
@@ -274,6 +280,15 @@ impl Drop for Cluster {
 
 /// A client that reads a group's offsets, and neither joins it nor commits for it.
 pub fn observer(cluster: &Cluster, group: &str, isolation: &str) -> Result<Arc<BaseConsumer<Context>>> {
+    observer_with(cluster, group, isolation, &[("fetch.wait.max.ms", "100"), ("queued.max.messages.kbytes", "2048")])
+}
+
+pub fn observer_with(
+    cluster: &Cluster,
+    group: &str,
+    isolation: &str,
+    defaults: &[(&str, &str)],
+) -> Result<Arc<BaseConsumer<Context>>> {
     let forced = [
         ("group.id", group),
         ("group.instance.id", ""),
@@ -285,6 +300,5 @@ pub fn observer(cluster: &Cluster, group: &str, isolation: &str) -> Result<Arc<B
         ("auto.offset.reset", "error"),
         ("isolation.level", isolation),
     ];
-    let defaults = [("fetch.wait.max.ms", "100"), ("queued.max.messages.kbytes", "2048")];
-    cluster.client.create(&defaults, &forced)
+    cluster.client.create(defaults, &forced)
 }

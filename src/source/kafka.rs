@@ -13,6 +13,7 @@ use super::cluster::Cluster;
 use super::consumer::{logical, next_event, plain_consumer, push_message};
 use super::fetch::{Command, Fetcher};
 use super::inbox::Outbox;
+use super::stalls::OpenTransactions;
 use super::view::{Topic, Topics, View};
 use super::{MAX_SAMPLE_BYTES, Sampler, Source};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
@@ -61,6 +62,7 @@ impl KafkaSource {
             view,
             subscribed: BTreeSet::new(),
             unsent: Default::default(),
+            transactions: OpenTransactions::default(),
         };
         Ok(Self {
             cluster,
@@ -122,6 +124,7 @@ struct GroupMember {
     subscribed: BTreeSet<Arc<str>>,
     /// Acknowledged offsets, and pinned starts.
     unsent: [Offsets; 2],
+    transactions: OpenTransactions,
 }
 
 impl GroupMember {
@@ -183,9 +186,19 @@ impl GroupMember {
             }
             topics
         });
+        let open_transactions = match &topics {
+            Ok(topics) if lists_topics => self
+                .transactions
+                .find(&self.cluster, topics)
+                .inspect_err(|error| tracing::debug!("open transactions are unknown: {error}"))
+                .ok(),
+            _ => None,
+        };
+        let open_transactions = open_transactions.unwrap_or_else(|| before.open_transactions.clone());
+        let is_same = before.trouble.is_none() && open_transactions == before.open_transactions;
         let view = match topics {
-            Ok(topics) if before.trouble.is_none() && topics == before.topics => return,
-            Ok(topics) => View { topics, owned: before.owned.clone(), trouble: None },
+            Ok(topics) if is_same && topics == before.topics => return,
+            Ok(topics) => View { topics, owned: before.owned.clone(), trouble: None, open_transactions },
             Err(cause) => View { trouble: Some(cause), ..View::clone(&before) },
         };
         self.view.send_replace(Arc::new(view));

@@ -20,6 +20,8 @@ mod native;
 mod readings;
 mod registry;
 mod signal;
+mod stalls;
+mod times;
 mod usual_line;
 mod view;
 
@@ -39,6 +41,7 @@ pub use self::kafka_client::{Context, KafkaClient, classify, is_about_the_group}
 pub use self::readings::{Reading, Readings};
 pub use self::registry::Registry;
 pub use self::signal::request_snapshots;
+pub use self::times::{Lookup, RecordTime, RecordTimes, TimeReader};
 pub use self::view::{Topic, Topics, View};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::config::Start;

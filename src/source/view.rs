@@ -25,9 +25,27 @@ pub struct View {
     pub owned: BTreeSet<TopicPartition>,
     /// Why the source cannot be reached.
     pub trouble: Option<Error>,
+    /// Where the transactions begin that have been open for too long.
+    pub open_transactions: Offsets,
 }
 
 impl View {
+    /// Why records of `topics`, which the source has had, cannot come although it is reached.
+    pub fn stall(&self, topics: &BTreeSet<Arc<str>>) -> Option<Error> {
+        if let Some(topic) = topics.iter().find(|topic| !self.topics.contains_key(*topic)) {
+            return Some(Error::outage(format!(
+                "topic {topic} was deleted, or these credentials may no longer see it; if it is meant to be gone, take \
+                 it out of the settings and restart"
+            )));
+        }
+        let (at, offset) = self.open_transactions.iter().find(|(at, _)| topics.contains(&at.topic))?;
+        let cause = Error::outage(format!(
+            "{at} has an open transaction, which holds back its records from offset {offset} on; have its producer \
+             commit or abort it"
+        ));
+        Some(cause.about(&at.topic, at.partition))
+    }
+
     pub fn partitions<'a>(
         &'a self,
         topics: &'a BTreeSet<Arc<str>>,

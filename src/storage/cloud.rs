@@ -19,6 +19,7 @@ use super::failure::failure;
 use super::recent::RecentFiles;
 use super::store::{Listed, Store, Upload};
 use super::vended::{Grant, VendedCredentials};
+use super::watchdog::Watchdog;
 use super::{azure, google, s3};
 use crate::config::{Access, Properties};
 use crate::error::{Error, Result};
@@ -60,6 +61,12 @@ impl CloudStore {
         Ok((client, path))
     }
 
+    async fn watchdog(&self, uri: &str) -> Result<Watchdog> {
+        let (client, path) = self.locate(uri).await?;
+        let endpoint = self.properties.get("s3.endpoint").map_or("", String::as_str);
+        Ok(Watchdog { client, path, uri: uri.to_owned(), store: format!("{} {endpoint}", split(uri)?.0) })
+    }
+
     async fn connect(&self, bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
         let (grant, access) = (Grant::new(&self.properties, self.vended.clone()).await?, &self.access);
         let mut options = ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(120));
@@ -92,8 +99,9 @@ impl CloudStore {
 #[async_trait]
 impl Store for CloudStore {
     async fn write_if_absent(&self, uri: &str, bytes: Bytes) -> Result<bool> {
-        let (client, path) = self.locate(uri).await?;
-        match client.put_opts(&path, bytes.into(), object_store::PutMode::Create.into()).await {
+        let (file, size) = (self.watchdog(uri).await?, bytes.len());
+        let put = file.client.put_opts(&file.path, bytes.into(), object_store::PutMode::Create.into());
+        match file.watch_upload(size, put).await? {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => Ok(false),
             Err(error) => Err(failure(uri, &error)),
@@ -105,9 +113,9 @@ impl Store for CloudStore {
         if size > 5_000_000_000 || split(from)?.0 != split(to)?.0 {
             return super::store::copy_through(self, from, to, size).await;
         }
-        let (client, source) = self.locate(from).await?;
+        let file = self.watchdog(from).await?;
         let (_, target) = self.locate(to).await?;
-        client.copy(&source, &target).await.map_err(|error| failure(from, &error))
+        file.watch(file.client.copy(&file.path, &target)).await?.map_err(|error| failure(from, &error))
     }
 
     async fn write(&self, uri: &str, bytes: Bytes) -> Result<()> {
@@ -122,13 +130,14 @@ impl Store for CloudStore {
         if let Some(bytes) = self.recent.get(uri) {
             return Ok(bytes);
         }
-        let (client, path) = self.locate(uri).await?;
-        async { client.get(&path).await?.bytes().await }.await.map_err(|error| failure(uri, &error))
+        let file = self.watchdog(uri).await?;
+        let get = async { file.client.get(&file.path).await?.bytes().await };
+        file.watch(get).await?.map_err(|error| failure(uri, &error))
     }
 
     async fn read_ranges(&self, uri: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let (client, path) = self.locate(uri).await?;
-        client.get_ranges(&path, ranges).await.map_err(|error| failure(uri, &error))
+        let file = self.watchdog(uri).await?;
+        file.watch(file.client.get_ranges(&file.path, ranges)).await?.map_err(|error| failure(uri, &error))
     }
 
     async fn create(&self, uri: &str) -> Result<Box<dyn Upload>> {
@@ -136,34 +145,36 @@ impl Store for CloudStore {
         if split(uri)?.1.starts_with('/') {
             return Err(Error::stop(format!("{uri}: Frazil cannot use a location with // in its path")));
         }
-        let (client, path) = self.locate(uri).await?;
-        let writer = BufWriter::with_capacity(client, path, PART_BYTES).with_max_concurrency(2);
-        Ok(Box::new(CloudUpload { uri: uri.to_owned(), writer: Mutex::new(writer) }))
+        let file = self.watchdog(uri).await?;
+        let writer =
+            BufWriter::with_capacity(file.client.clone(), file.path.clone(), PART_BYTES).with_max_concurrency(2);
+        Ok(Box::new(CloudUpload { file, size: 0, writer: Mutex::new(writer) }))
     }
 
     async fn delete(&self, uri: &str) -> Result<()> {
         self.recent.forget(uri);
-        let (client, path) = self.locate(uri).await?;
-        match client.delete(&path).await {
+        let file = self.watchdog(uri).await?;
+        match file.watch(file.client.delete(&file.path)).await? {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(failure(uri, &error)),
         }
     }
 
     async fn list(&self, directory: &str) -> Result<Vec<Listed>> {
-        let (client, path) = self.locate(directory).await?;
+        let file = self.watchdog(directory).await?;
         let root = directory[..directory.len() - split(directory)?.1.len()].trim_end_matches('/');
-        let listed = client.list(Some(&path)).map_ok(|object| Listed {
+        let listed = file.client.list(Some(&file.path)).map_ok(|object| Listed {
             uri: format!("{root}/{}", object.location),
             modified_ms: object.last_modified.timestamp_millis(),
             bytes: object.size,
         });
-        listed.try_collect().await.map_err(|error| failure(directory, &error))
+        file.watch(listed.try_collect::<Vec<Listed>>()).await?.map_err(|error| failure(directory, &error))
     }
 }
 
 struct CloudUpload {
-    uri: String,
+    file: Watchdog,
+    size: usize,
     /// Never contended: it only makes the upload `Sync`.
     writer: Mutex<BufWriter>,
 }
@@ -171,13 +182,15 @@ struct CloudUpload {
 #[async_trait]
 impl Upload for CloudUpload {
     async fn write(&mut self, bytes: Bytes) -> Result<()> {
-        self.writer.get_mut().put(bytes).await.map_err(|error| failure(&self.uri, &error))
+        self.size += bytes.len();
+        self.file.watch(self.writer.get_mut().put(bytes)).await?.map_err(|error| failure(&self.file.uri, &error))
     }
 
     async fn finish(&mut self) -> Result<()> {
-        self.writer.get_mut().shutdown().await.map_err(|error| match error.downcast::<object_store::Error>() {
-            Ok(inner) => failure(&self.uri, &inner),
-            Err(error) => Error::outage(format!("{}: {error}", self.uri)),
+        let finished = self.file.watch_upload(self.size, self.writer.get_mut().shutdown()).await?;
+        finished.map_err(|error| match error.downcast::<object_store::Error>() {
+            Ok(inner) => failure(&self.file.uri, &inner),
+            Err(error) => Error::outage(format!("{}: {error}", self.file.uri)),
         })
     }
 }

@@ -15,6 +15,7 @@ mod remote_signing;
 mod s3;
 mod store;
 mod vended;
+mod watchdog;
 
 use std::ops::Range;
 use std::path::Path;

@@ -196,7 +196,8 @@ impl<'a> Ingest<'a> {
     /// Follows the group's assignment. Returns false where the table must start again.
     async fn follow_view(&mut self) -> Result<bool> {
         let (process, view) = (&self.context.run.process, self.context.run.process.view());
-        match &view.trouble {
+        let stall = view.stall(&self.topics).filter(|_| !self.is_control());
+        match view.trouble.as_ref().or(stall.as_ref()) {
             Some(cause) => process.states.stuck(&self.context.run.name, Activity::Consume, cause),
             None => process.states.working(&self.context.run.name, Activity::Consume),
         }

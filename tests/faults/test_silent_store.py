@@ -1,0 +1,54 @@
+"""A store that accepts requests and never answers, and one that is only slow."""
+
+import threading
+import time
+
+import pytest
+
+from bed.jobs.troubles import silence
+
+pytestmark = pytest.mark.full
+
+
+def test_a_silent_store_is_named_within_30_seconds_and_the_table_recovers(site):
+    store = site.gate_the_store()
+    source, worker = site.add_source(), site.add_worker()
+    site.advance()
+    with silence(store):
+        source.change()
+        worker.process.wait_until(lambda: "is stuck" in worker.process.output(), "the table to be stuck", 30)
+        state, error = worker.health(source)
+        assert state == "stuck"
+        assert "the store does not answer" in error
+    site.finish()
+
+
+def test_a_silent_store_does_not_hold_a_shutdown_and_loses_nothing(site):
+    store = site.gate_the_store()
+    source, worker = site.add_source(), site.add_worker()
+    site.advance()
+    with silence(store):
+        site.keep_changing(2)
+        assert worker.process.stop(timeout=45) == 1
+    assert "the store does not answer" in worker.process.output()
+    worker.start()
+    site.finish()
+    source.assert_exact()
+
+
+def test_a_slow_large_upload_is_no_fault(site):
+    delayed = threading.Event()
+
+    def slow(request, onward):
+        if request.method == "PUT" and len(request.body) > 64 << 10 and not delayed.is_set():
+            delayed.set()
+            time.sleep(35)
+        return onward(request)
+
+    site.gate_the_store(slow)
+    site.frazil.configure(commit={"interval": "5s"})
+    site.add_source().change(20_000)
+    worker = site.add_worker()
+    site.finish()
+    assert delayed.is_set()
+    assert "is stuck" not in worker.process.output()
