@@ -47,7 +47,8 @@ def test_a_slow_large_upload_is_no_fault(site):
 
     site.gate_the_store(slow)
     site.frazil.configure(commit={"interval": "5s"})
-    site.add_source().change(20_000)
+    source = site.add_source()
+    source.send(source.orders.snapshot(40_000))
     worker = site.add_worker()
     site.finish()
     assert delayed.is_set()
