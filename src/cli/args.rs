@@ -140,6 +140,9 @@ pub enum Command {
         /// Print it again every two seconds, with the trends of lag and rate
         #[arg(long)]
         watch: bool,
+        /// Exit with 1 unless every table is known to be at most this far behind its source
+        #[arg(long, value_name = "DURATION", conflicts_with = "watch", value_parser = crate::config::parse_duration)]
+        max_staleness: Option<std::time::Duration>,
         #[command(flatten)]
         job: Job,
     },

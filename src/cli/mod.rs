@@ -90,7 +90,9 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Check { job } => {
             run_checks(common.config(&job)?, job.flags.from_file.as_deref(), admin::printed_findings()).await
         }
-        Command::Status { json, watch, job } => status::status(common.config(&job)?, json, watch).await,
+        Command::Status { json, watch, max_staleness, job } => {
+            status::status(common.config(&job)?, json, watch, max_staleness).await
+        }
         Command::Convert { job } => convert::convert(&common, &job),
         Command::Scan(options) => scan::scan(&*config()?, &options).await,
         #[cfg(feature = "sql")]
