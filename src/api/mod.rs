@@ -9,6 +9,7 @@
 mod gauges;
 mod guard;
 mod status;
+mod table;
 mod token;
 
 use std::io::ErrorKind;
@@ -88,7 +89,9 @@ fn router(worker: Arc<Worker>) -> Router {
         .route("/readyz", get(status::ready))
         .route("/metrics", get(status::metrics))
         .route("/status", get(status::overview))
+        .route("/tables/{name}", get(table::show))
         .route("/ui", get(status::page))
+        .route("/ui/", get(status::to_page))
         .route("/ui/{file}", get(status::asset));
     // Connect takes a slash at the end, and kcctl sends one.
     for (path, methods) in [("/health", get(status::health))].into_iter().chain(connect_routes()) {

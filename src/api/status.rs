@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::{Extension, Json};
 use metrics_exporter_prometheus::PrometheusHandle;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::gauges;
@@ -16,11 +16,12 @@ use crate::clock;
 use crate::connect::{ConnectorStatus, ObservedTable, Worker};
 use crate::observe::Report;
 use crate::observe::metrics::resident_bytes;
-use crate::query::GroupStatus;
+use crate::query::{ExpectedTable, GroupStatus};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of Connect whose API this is. Tools read the first two numbers to learn which routes there are.
 const CONNECT_VERSION: &str = "4.1.0";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 pub async fn root(State(worker): State<Arc<Worker>>, headers: HeaderMap) -> Response {
     // Java's clients accept text/html by default, but only browsers name XHTML.
@@ -94,6 +95,8 @@ struct ConnectorOverview<'a> {
     topics: &'a [Arc<str>],
     tables: &'a [ObservedTable],
     not_created: &'a [Report],
+    expected_tables: &'a [ExpectedTable],
+    missing_topics: &'a [String],
     transactions: &'a [GroupStatus],
 }
 
@@ -105,13 +108,26 @@ fn overview_of(status: &ConnectorStatus) -> ConnectorOverview<'_> {
         topics: &status.observed.topics,
         tables: &status.observed.tables,
         not_created: &status.not_created,
+        expected_tables: &status.observed.expected,
+        missing_topics: &status.observed.missing_topics,
         transactions: &status.observed.groups,
     }
 }
 
-/// All that the page shows.
-pub async fn overview(State(worker): State<Arc<Worker>>) -> Response {
-    let statuses = worker.statuses();
+#[derive(Deserialize)]
+pub struct Extent {
+    /// How many of each table's newest points to send. They are most of the answer.
+    points: Option<usize>,
+}
+
+/// All that the page's list shows.
+pub async fn overview(State(worker): State<Arc<Worker>>, Query(extent): Query<Extent>) -> Response {
+    let mut statuses = worker.statuses();
+    if let Some(points) = extent.points {
+        for table in statuses.iter_mut().flat_map(|status| &mut status.observed.tables) {
+            table.history = Arc::from(&table.history[table.history.len().saturating_sub(points)..]);
+        }
+    }
     let overview = Overview {
         version: VERSION,
         worker: &worker.worker_id,
@@ -128,10 +144,20 @@ pub async fn page() -> Html<&'static str> {
     Html(include_str!("page/index.html"))
 }
 
+/// The page's links are relative, so that it works under a proxy's prefix. They need the address without the slash.
+pub async fn to_page() -> Redirect {
+    Redirect::temporary("../ui")
+}
+
 pub async fn asset(Path(file): Path<String>) -> Response {
     let (kind, text) = match file.as_str() {
         "page.css" => ("text/css; charset=utf-8", include_str!("page/page.css")),
-        "page.js" => ("text/javascript; charset=utf-8", include_str!("page/page.js")),
+        "page.js" => (SCRIPT, include_str!("page/page.js")),
+        "dom.js" => (SCRIPT, include_str!("page/dom.js")),
+        "figures.js" => (SCRIPT, include_str!("page/figures.js")),
+        "health.js" => (SCRIPT, include_str!("page/health.js")),
+        "list.js" => (SCRIPT, include_str!("page/list.js")),
+        "table.js" => (SCRIPT, include_str!("page/table.js")),
         "icon.svg" => ("image/svg+xml", include_str!("page/icon.svg")),
         _ => return StatusCode::NOT_FOUND.into_response(),
     };

@@ -1,5 +1,6 @@
 //! A connector's status at one moment, from its tables, its pipeline, Kafka and the catalog.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -7,8 +8,8 @@ use serde::Serialize;
 use super::trend::Point;
 use crate::error::Error;
 use crate::observe::{Health, Report, safe_line};
-use crate::query::GroupStatus;
 use crate::query::status::TableStatus;
+use crate::query::{ExpectedTable, GroupStatus, PartitionLag, Recent};
 
 #[derive(Clone, Serialize)]
 pub struct ObservedTable {
@@ -16,13 +17,21 @@ pub struct ObservedTable {
     pub status: TableStatus,
     /// For how long the oldest record that the table lacks has been seen in Kafka.
     pub lag_seconds: Option<u64>,
+    pub behind: bool,
     pub history: Arc<[Point]>,
+    /// Only the table's own view has these two.
+    #[serde(skip)]
+    pub partitions: Arc<[PartitionLag]>,
+    #[serde(skip)]
+    pub recent: Arc<Recent>,
 }
 
 /// What Kafka and the catalog last said.
 #[derive(Clone, Default)]
 pub struct Observation {
     pub tables: Vec<ObservedTable>,
+    pub expected: Vec<ExpectedTable>,
+    pub missing_topics: Vec<String>,
     pub groups: Vec<GroupStatus>,
     pub topics: Vec<Arc<str>>,
     pub cluster_id: Option<String>,
@@ -37,6 +46,8 @@ pub struct ConnectorStatus {
     pub observed: Observation,
     /// Tables that are in trouble before they exist.
     pub not_created: Vec<Report>,
+    /// Each table's counted warnings in this run.
+    pub warnings: BTreeMap<String, BTreeMap<String, u64>>,
     is_starting: bool,
 }
 
@@ -46,6 +57,8 @@ impl ConnectorStatus {
         let has_begun = observed.as_ref().is_some_and(|observed| observed.topics.is_empty() || !reports.is_empty());
         let is_starting = matches!(phase, Phase::Unassigned) || (is_running && !has_begun);
         let mut observed = observed.unwrap_or_default();
+        let warnings =
+            reports.iter_mut().map(|report| (report.table.clone(), std::mem::take(&mut report.warnings))).collect();
         reports.retain(|report| is_running || report.state == Health::Stopped);
         for ObservedTable { status, .. } in &mut observed.tables {
             if let Some(at) = reports.iter().position(|report| report.table == status.name) {
@@ -54,8 +67,11 @@ impl ConnectorStatus {
                 (status.last_error, status.cause) = (report.error, report.cause);
             }
         }
+        for table in &mut observed.expected {
+            table.state = reports.iter().find(|report| report.table == table.name).map(|report| report.state);
+        }
         reports.retain(|report| report.error.is_some());
-        Self { name: name.to_owned(), phase, observed, not_created: reports, is_starting }
+        Self { name: name.to_owned(), phase, observed, not_created: reports, warnings, is_starting }
     }
 
     /// Each table's name, state and error, whether or not it exists yet.
@@ -146,6 +162,7 @@ mod tests {
             state,
             error: (state != Health::Running).then(|| "why".into()),
             written_ms: 0,
+            warnings: BTreeMap::new(),
         };
         let observed = Observation { topics: vec!["a.b".into()], ..Observation::default() };
         ConnectorStatus::new("shop", phase, Some(observed), table.map(report).into_iter().collect())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
@@ -29,6 +30,24 @@ def plain(count, **fields):
     return [(None, json.dumps({"id": number, **fields}).encode()) for number in range(count)]
 
 
+def row_of(page, table):
+    return page.locator(f'[data-table="{table}"]')
+
+
+def tile(page, label):
+    return page.locator(".tile").filter(has=page.get_by_text(label, exact=True)).locator("strong")
+
+
+def cells(page, part):
+    return page.get_by_role("region", name=part).locator("td")
+
+
+def await_refresh(page):
+    """The second request is sent only after the first answer is drawn."""
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: "/status" in request.url)
+
+
 def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka, frazil, start, failing_registry):
     names = ("orders", "payments", "reviews")
     topics = {name: kafka.create_topic(f"store.public.{name}") for name in names}
@@ -48,7 +67,7 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
         page.goto(worker.url)
         row = {name: page.locator(f'[data-table="store_public.{name}"]') for name in names}
         expect(page.locator("tbody", has_text="caught up")).to_have_count(3)
-        expect(page).to_have_title("All well · Frazil")
+        expect(page.locator("tbody .pill")).to_have_text(["running"] * 3)
 
         kafka.send(topics["payments"], [(None, AVRO_FRAME)] * 40)
         kafka.send(topics["reviews"], [(None, json.dumps(WITH_MARKUP).encode())])
@@ -58,11 +77,11 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
 
         expect(row["orders"].locator(".pill")).to_have_text("running")
         expect(row["orders"]).to_contain_text("position deletes")
-        expect(row["orders"].locator("td").nth(3)).to_contain_text(f"{len(orders.written_by):,}")
+        expect(row["orders"].locator("[data-label=Rows]")).to_contain_text(f"{len(orders.written_by):,}")
         expect(row["orders"].locator("polyline")).to_have_count(2)
         expect(row["payments"].locator(".pill")).to_have_text("stuck")
         expect(row["payments"].locator(".error")).to_contain_text("503")
-        expect(row["payments"].locator("td").nth(1)).to_contain_text("40for")
+        expect(row["payments"].locator("[data-label=Lag]")).to_contain_text("40for")
         expect(row["reviews"].locator(".pill")).to_have_text("stopped")
         expect(row["reviews"].locator(".error")).to_contain_text(MARKUP)
         expect(page.locator("main img")).to_have_count(0)
@@ -70,13 +89,36 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
         if path := os.environ.get("PAGE_SCREENSHOT"):
             page.screenshot(path=path, full_page=True)
 
-        page.get_by_label("Filter tables").fill("PAY")
-        expect(page.locator("tbody")).to_have_count(1)
+        page.set_viewport_size(browser.PHONE)
+        assert browser.overflow(page) == 0
+        for name in ("payments", "reviews"):
+            box = row[name].locator(".error").bounding_box()
+            assert 0 <= box["x"] < box["x"] + box["width"] <= browser.PHONE["width"]
+
+        row["reviews"].get_by_role("link").click()
+        wrong = page.get_by_role("region", name="What is wrong")
+        expect(wrong.locator(".error")).to_contain_text(MARKUP)
+        expect(wrong.locator(".remedy")).to_contain_text("/connectors/store/restart")
+        expect(page.locator("main img")).to_have_count(0)
+        assert browser.overflow(page) == 0
+        page.go_back()
+
+        # Only the topic's name has this dot.
+        page.get_by_label("Filter tables").fill("STORE.public.pay")
+        expect(page.locator("tbody th a")).to_have_text(["store_public.payments"])
+        page.reload()
+        expect(page.get_by_label("Filter tables")).to_have_value("STORE.public.pay")
+        expect(page.locator("tbody th a")).to_have_text(["store_public.payments"])
         assert complaints == []
         assert all(url.startswith(f"{worker.url}/") for url in urls)
 
+        page.get_by_label("Filter tables").fill("")
+        expect(page.locator("tbody")).to_have_count(3)
+        page.locator("footer").scroll_into_view_if_needed()
         worker.process.kill()
         expect(page.get_by_role("alert")).to_contain_text("does not answer")
+        expect(page.get_by_role("heading", name="Frazil")).not_to_be_in_viewport()
+        expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.parametrize("given", ["when asked", "in the address"])
@@ -87,8 +129,164 @@ def test_beyond_loopback_it_opens_with_the_token_and_keeps_up(feed, start, given
     asked = given == "when asked"
     with browser.page(worker.token() if asked else None) as page:
         page.goto(worker.url if asked else worker.url.replace("//", f"//anyone:{worker.token()}@") + "/ui")
-        rows = page.locator(f'[data-table="{feed.table}"] td').nth(3)
+        rows = page.locator(f'[data-table="{feed.table}"] [data-label=Rows]')
         expect(rows).to_contain_text("10")
         feed.send(feed.orders.snapshot(7))
         expect(rows).to_contain_text("17")
         assert worker.token() not in page.content()
+
+
+def test_a_table_opens_by_keyboard_to_a_view_with_its_own_address(kafka, frazil, start):
+    topic, table = kafka.create_topic("viewed.public.parcels", 2), "viewed_public.parcels"
+    other = kafka.create_topic("viewed.public.depots")
+    follow(frazil, kafka, "viewed", topics=[topic, other])
+    frazil.configure(errors={"tolerance": "all"})
+    kafka.send(other, plain(1))
+    kafka.send(topic, plain(5), partition=0)
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(f"{worker.url}/ui/")
+        expect(row_of(page, table).locator("[data-label=Rows]")).to_contain_text("5")
+        kafka.send(topic, [*plain(1, weight=2), (None, b"{"), (None, b"{"), (b"1", None)], partition=1)
+        expect(row_of(page, table)).to_contain_text("2 dead letters")
+        expect(row_of(page, "viewed_public.depots")).not_to_contain_text("dead letter")
+        expect(page).to_have_title("1 with dead letters · Frazil")
+
+        link = row_of(page, table).get_by_role("link")
+        browser.tab_to(page, link)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("heading", name=table)).to_be_focused()
+        page.reload()
+        expect(cells(page, "Partitions")).to_have_text(["0", "5", "5", "0", "1", "4", "4", "0"])
+        expect(page.get_by_role("region", name="Dead letters")).to_contain_text("2 dead letters")
+        expect(page.get_by_role("region", name="Dropped events")).to_contain_text("tombstones were skipped")
+        expect(cells(page, "Schema changes").nth(1)).to_contain_text("added weight (long)")
+        expect(cells(page, "Files and deletes").nth(1)).to_have_text("6")
+        expect(page.get_by_role("region", name="Plots").get_by_role("img")).to_have_count(3)
+        snapshots = json.loads(frazil.call("history", table, "--json").stdout)["snapshots"]
+        expect(cells(page, "Recent commits").first).to_have_text(str(snapshots[-1]["snapshot_id"]))
+
+        browser.tab_to(page, page.get_by_role("link", name="All tables"))
+        page.keyboard.press("Enter")
+        expect(link).to_be_focused()
+        page.goto(f"{worker.url}/ui#table={MARKUP}")
+        expect(page.locator("main")).to_contain_text(f"this worker knows no table {MARKUP}")
+        expect(page.locator("main img")).to_have_count(0)
+    assert frazil.tables()[table]["dead_letters"] == 2
+
+
+def test_it_keeps_the_selection_and_the_focus_and_still_shows_a_new_failure(kafka, frazil, start):
+    topics = [kafka.create_topic(f"kept.public.{name}") for name in ("a", "b", "c")]
+    follow(frazil, kafka, "kept", topics=topics)
+    for topic in topics:
+        kafka.send(topic, plain(1))
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(worker.url)
+        expect(page.locator("tbody", has_text="caught up")).to_have_count(3)
+        expect(page).to_have_title("All well · Frazil")
+        link = row_of(page, "kept_public.c").get_by_role("link")
+        browser.tab_to(page, link)
+        link.evaluate("(link) => getSelection().selectAllChildren(link)")
+
+        kafka.send(topics[2], [(None, b"{")])
+        expect(tile(page, "Tables")).to_have_text("1 in trouble")
+        expect(page.locator("tbody th a").first).to_have_text("kept_public.c")
+        expect(link).to_be_focused()
+        assert page.evaluate("String(getSelection())") == "kept_public.c"
+
+
+def test_a_mistyped_topic_is_not_green_and_the_lag_counts_a_table_not_created(kafka, frazil, start):
+    topic = kafka.create_topic("typed.public.orders")
+    follow(frazil, kafka, "typed", topics=[topic, "typed.public.odrers"])
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(worker.url)
+        expect(tile(page, "Tables")).to_have_text("Topic not found")
+        expect(page.locator(".connector .error")).to_contain_text("no topic for typed.public.odrers.")
+        expect(page.locator("#summary .running, .connector .running")).to_have_count(0)
+
+        kafka.send(topic, [(None, b"{"), *plain(6)])
+        expect(row_of(page, "typed_public.orders")).to_contain_text("not created yet")
+        expect(tile(page, "Lag")).to_have_text("7")
+        row_of(page, "typed_public.orders").get_by_role("link").click()
+        expect(cells(page, "Partitions")).to_have_text(["0", "–", "7", "7"])
+
+
+@pytest.mark.full
+def test_trouble_comes_first_across_connectors_and_then_what_is_behind(new_clicks, serve):
+    well, behind, failing = sorted((new_clicks() for _ in range(3)), key=lambda clicks: clicks.name)
+    worker = serve()
+    for clicks in (well, behind, failing):
+        clicks.send(2)
+        worker.call("PUT", f"/connectors/{clicks.name}/config", clicks.config)
+        worker.wait_for_offsets(clicks.name, clicks.ends())
+    worker.call("PUT", f"/connectors/{behind.name}/pause")
+    worker.wait_for_states(behind.name, "PAUSED", "PAUSED")
+    behind.send(2)
+    failing.send_junk()
+    with browser.page() as page:
+        page.goto(worker.url)
+        expect(row_of(page, behind.table).locator(".mark")).to_have_text("behind")
+        expect(page.locator("tbody th a")).to_have_text([failing.table, behind.table, well.table])
+
+
+@pytest.mark.full
+def test_it_shows_a_paused_table_and_settings_that_do_not_load(kafka, frazil, start):
+    topic, table = kafka.create_topic("held.public.orders"), "held_public.orders"
+    follow(frazil, kafka, "held", topics=[topic])
+    kafka.send(topic, plain(1))
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(worker.url)
+        expect(row_of(page, table)).to_contain_text("caught up")
+        worker.call("PUT", f"/tables/{table}/pause")
+        expect(row_of(page, table).locator(".pill")).to_have_text("paused")
+        expect(page).to_have_title("1 paused · Frazil")
+
+        settings = frazil.directory / "frazil.toml"
+        settings.write_text("[kafka")
+        expect(page.locator(".connector .error")).to_contain_text("the old ones still hold")
+        expect(page).to_have_title("Settings not loaded · Frazil")
+
+
+def test_a_thousand_tables_on_a_phone(kafka, frazil, start):
+    """The worker's answer about one table is multiplied, and given figures that would take hours to reach."""
+    topic = kafka.create_topic("many.public.orders")
+    follow(frazil, kafka, "many", topics=[topic])
+    kafka.send(topic, plain(1))
+    worker = start("run")
+    worker.wait_for_metric("frazil_table_rows", 1)
+    status = worker.call("GET", "/status?points=1")
+    [connector] = status["connectors"]
+    [real] = connector["tables"]
+    assert len(real["history"]) == 1
+    long_name = "warehouse_inventory_public.customer_shipping_address_corrections"
+    connector["tables"] = [real | {"name": f"many.t{number}", "topics": [f"topic-{number}"]} for number in range(997)]
+    connector["tables"] += [
+        real | {"name": "many.x", "staleness_seconds": 7200, "freshness_seconds": 1},
+        real | {"name": "many.y", "lag": 1_020_304, "lag_seconds": 600, "behind": True},
+        real | {"name": long_name, "state": "stuck", "last_error": "x" * 300},
+    ]
+    with browser.page() as page:
+        page.route(re.compile(r"/status\?"), lambda route: route.fulfill(json=status))
+        page.set_viewport_size(browser.PHONE)
+        page.goto(worker.url)
+        names = page.locator("tbody th a")
+        expect(names).to_have_count(100)
+        assert names.all_text_contents()[:4] == [long_name, "many.y", "many.x", "many.t0"]
+        expect(page.locator(".mark")).to_have_text(["behind", "stale"])
+        expect(row_of(page, "many.x").locator("[data-label=Staleness]")).to_have_text("2 h")
+        expect(tile(page, "Lag")).to_have_text("1,020,304")
+        *wrapped, _ = browser.lines(names.first)
+        assert wrapped
+        assert all(line.endswith((".", "_")) for line in wrapped)
+        assert browser.overflow(page) == 0
+
+        page.get_by_label("Filter tables").press_sequentially("topic-996")
+        expect(names).to_have_text(["many.t996"])
+        page.get_by_label("Filter tables").fill("")
+        page.get_by_text("Show all 1,000 tables").press("Enter")
+        expect(names).to_have_count(1000)
+        await_refresh(page)
+        expect(names.nth(100)).to_be_focused()
