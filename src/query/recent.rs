@@ -14,7 +14,7 @@ const MAX_COMMITS: usize = 10;
 const MAX_SCHEMA_CHANGES: usize = 10;
 
 /// Both lists have the newest first.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Recent {
     commits: Vec<Commit>,
     schema_changes: Vec<SchemaChange>,

@@ -210,7 +210,7 @@ def test_a_mistyped_topic_is_not_green_and_the_lag_counts_a_table_not_created(ka
         expect(row_of(page, "typed_public.orders")).to_contain_text("not created yet")
         expect(tile(page, "Lag")).to_have_text("7")
         row_of(page, "typed_public.orders").get_by_role("link").click()
-        expect(cells(page, "Partitions")).to_have_text(["0", "–", "7", "7"])
+        expect(cells(page, "Partitions")).to_have_text(["0", "\N{EN DASH}", "7", "7"])
 
 
 @pytest.mark.full
@@ -250,10 +250,11 @@ def test_it_shows_a_paused_table_and_settings_that_do_not_load(kafka, frazil, st
         expect(page).to_have_title("Settings not loaded · Frazil")
 
 
-def test_a_thousand_tables_on_a_phone(kafka, frazil, start):
+@pytest.mark.parametrize("shown", [100, pytest.param(1000, marks=pytest.mark.full)])
+def test_a_thousand_tables_on_a_phone(kafka, frazil, start, shown):
     """The worker's answer about one table is multiplied, and given figures that would take hours to reach."""
-    topic = kafka.create_topic("many.public.orders")
-    follow(frazil, kafka, "many", topics=[topic])
+    topic = kafka.create_topic(f"many{shown}.public.orders")
+    follow(frazil, kafka, f"many{shown}", topics=[topic])
     kafka.send(topic, plain(1))
     worker = start("run")
     worker.wait_for_metric("frazil_table_rows", 1)
@@ -286,7 +287,8 @@ def test_a_thousand_tables_on_a_phone(kafka, frazil, start):
         page.get_by_label("Filter tables").press_sequentially("topic-996")
         expect(names).to_have_text(["many.t996"])
         page.get_by_label("Filter tables").fill("")
-        page.get_by_text("Show all 1,000 tables").press("Enter")
-        expect(names).to_have_count(1000)
-        await_refresh(page)
-        expect(names.nth(100)).to_be_focused()
+        if shown > 100:
+            page.get_by_text("Show all 1,000 tables").press("Enter")
+            await_refresh(page)
+            expect(names.nth(100)).to_be_focused()
+        expect(names).to_have_count(shown)
