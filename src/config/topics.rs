@@ -180,7 +180,7 @@ impl Config {
         self.patterns().next().is_some()
     }
 
-    pub(super) fn patterns(&self) -> impl Iterator<Item = &Regex> {
+    pub fn patterns(&self) -> impl Iterator<Item = &Regex> {
         self.kafka.topics_regex.iter().chain(self.tables.values().flat_map(|settings| &settings.topics_regex))
     }
 }

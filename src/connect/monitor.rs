@@ -17,7 +17,10 @@ use crate::error::{Error, Result};
 use crate::observe::safe_line;
 use crate::pipeline::route_topics;
 use crate::query::status::Digest;
-use crate::query::{GroupStatus, Staleness, group_statuses};
+use crate::query::{
+    DeadLetterCounts, ExpectedTable, GroupStatus, Recent, Staleness, group_statuses, is_behind, missing_topics,
+    partition_lags,
+};
 use crate::source::{Cluster, View};
 use crate::stored_state::routes;
 use crate::table::Table;
@@ -32,6 +35,7 @@ const SNAPSHOTS_A_SECOND: f64 = 4000.0;
 const CONCURRENT_LOADS: usize = 4;
 /// A round begins no load later than this, so that a slow catalog does not hold up the lags.
 const LOADING_TIME: Duration = Duration::from_secs(5);
+const DEAD_LETTERS_RELOAD: Duration = Duration::from_secs(5);
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Outlives pauses and restarts, and so does the history that it holds.
@@ -44,6 +48,7 @@ struct LoadedDigest {
     at: Instant,
     /// None for a table that does not exist, or is not Frazil's.
     digest: Option<Digest>,
+    recent: Arc<Recent>,
     error: Option<Error>,
 }
 
@@ -71,6 +76,8 @@ struct Clients {
     tables: BTreeMap<TableName, LoadedDigest>,
     groups: Vec<GroupStatus>,
     on_demand: Vec<TableName>,
+    dead_letters: DeadLetterCounts,
+    dead_letters_at: Option<Instant>,
     staleness: Staleness,
 }
 
@@ -82,10 +89,13 @@ impl Monitor {
             clients.view.trouble = clients.ask_kafka(config).await.err();
             let trouble = clients.ask_catalog(config).await.err();
             clients.measure_staleness().await;
+            clients.count_dead_letters(config).await;
             self.trends.retain(|name, _| clients.view.trouble.is_some() || clients.tables.contains_key(name));
             let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
             connector.record(Observation {
-                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients)).collect(),
+                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients, config)).collect(),
+                expected: clients.expected(config),
+                missing_topics: missing_topics(config, &clients.view),
                 groups: clients.groups.clone(),
                 topics: clients.view.topics.keys().cloned().collect(),
                 cluster_id: clients.cluster_id.clone(),
@@ -96,15 +106,19 @@ impl Monitor {
         }
     }
 
-    fn sample(&mut self, name: &TableName, digest: &Digest, clients: &Clients) -> ObservedTable {
+    fn sample(&mut self, name: &TableName, digest: &Digest, clients: &Clients, config: &Config) -> ObservedTable {
         let view = &clients.view;
         let mut status = digest.status(view.trouble.is_none().then_some(view));
         status.staleness_seconds = clients.staleness.seconds(&status.name);
+        status.dead_letters = clients.dead_letters.of_topics(&status.topics);
         let (trend, now_ms) = (self.trends.entry(name.clone()).or_default(), clock::now_ms());
         let lag_seconds = trend.lag_seconds(now_ms, &view.ends(&digest.topics), &status.offsets);
         ObservedTable {
             lag_seconds: status.lag.is_some().then_some(lag_seconds),
-            history: trend.add((now_ms, status.lag, status.records_per_second)),
+            behind: status.lag > Some(0) && is_behind(lag_seconds, config.commit_interval),
+            history: trend.add((now_ms, status.lag, status.records_per_second, status.staleness_seconds)),
+            partitions: partition_lags(view, &digest.topics, &status.offsets),
+            recent: clients.tables.get(name).map(|seen| seen.recent.clone()).unwrap_or_default(),
             status,
         }
     }
@@ -137,6 +151,25 @@ impl Clients {
         if let Err(error) = self.staleness.measure(cluster, digests).await {
             tracing::debug!("the staleness was not measured: {error}");
         }
+    }
+
+    /// A failure only leaves the counts unknown, since no table depends on them.
+    async fn count_dead_letters(&mut self, config: &Config) {
+        let reload = if config.dead_letters.is_some() { DEAD_LETTERS_RELOAD } else { IDLE_RELOAD };
+        if let Some(catalog) = self.catalog.clone()
+            && self.dead_letters_at.is_none_or(|at| at.elapsed() >= reload)
+        {
+            let _ = tokio::time::timeout(LOADING_TIME, self.dead_letters.refresh(config, &catalog)).await;
+            self.dead_letters_at = Some(Instant::now());
+        }
+    }
+
+    /// The tables that topics lead to, and that the catalog was found to lack.
+    fn expected(&self, config: &Config) -> Vec<ExpectedTable> {
+        let mut routes = route_topics(config, self.view.topics.keys());
+        routes
+            .retain(|name, _| self.tables.get(name).is_some_and(|seen| seen.digest.is_none() && seen.error.is_none()));
+        routes.iter().map(|(name, topics)| ExpectedTable::new(name, topics, &self.view, &self.dead_letters)).collect()
     }
 
     /// The tables to load again, the stalest first.
@@ -186,11 +219,13 @@ impl Clients {
                 let before = self.tables.remove(name);
                 affordable -=
                     before.as_ref().and_then(LoadedDigest::trusted).map_or(0, |own| own.snapshot_count) as f64;
-                let (digest, error) = match loaded {
-                    Ok(digest) => (digest, None),
-                    Err(error) => (before.and_then(|seen| seen.digest), Some(error)),
+                let (found, error) = match loaded {
+                    Ok(found) => (found, None),
+                    Err(error) => (before.and_then(|seen| Some((seen.digest?, seen.recent))), Some(error)),
                 };
-                self.tables.insert(name.clone(), LoadedDigest { at: Instant::now(), digest, error });
+                let (digest, recent) = found.unzip();
+                let recent = recent.unwrap_or_default();
+                self.tables.insert(name.clone(), LoadedDigest { at: Instant::now(), digest, recent, error });
             }
             if affordable <= 0.0 || started.elapsed() >= LOADING_TIME {
                 break;
@@ -206,8 +241,8 @@ async fn with_timeout<T>(question: impl Future<Output = Result<T>>) -> Result<T>
     answer.unwrap_or_else(|_| Err(Error::outage("the catalog does not answer in time")))
 }
 
-async fn load(catalog: &Arc<dyn Catalog>, config: &Config, name: &TableName) -> Result<Option<Digest>> {
+async fn load(catalog: &Arc<dyn Catalog>, config: &Config, name: &TableName) -> Result<Option<(Digest, Arc<Recent>)>> {
     let Some(table) = Table::load(catalog, name, &config.settings_of(name)).await? else { return Ok(None) };
     let profile = Profile::of(table.metadata()).ok().flatten();
-    Ok(profile.map(|profile| Digest::of(&table, &profile, config.commit_interval)))
+    Ok(profile.map(|profile| (Digest::of(&table, &profile, config.commit_interval), Arc::new(Recent::of(&table)))))
 }

@@ -8,8 +8,8 @@ use crate::change::{Offset, Offsets, TopicPartition};
 const MAX_POINTS: usize = 180;
 const MAX_WAITING: usize = 64;
 
-/// The time in milliseconds, the lag where it is known, and the rate.
-pub type Point = (i64, Option<u64>, f64);
+/// The time in milliseconds, the lag where it is known, the rate, and the staleness where it is known.
+pub type Point = (i64, Option<u64>, f64, Option<u64>);
 
 #[derive(Default)]
 pub struct Trend {
@@ -82,7 +82,7 @@ mod tests {
         let mut trend = Trend::default();
         for second in 0..1000_i64 {
             assert_eq!(trend.lag_seconds(second * 1000, &at(second + 1), &at(0)), second.unsigned_abs());
-            assert!(trend.add((second, None, 0.0)).len() <= MAX_POINTS);
+            assert!(trend.add((second, None, 0.0, None)).len() <= MAX_POINTS);
             assert!(trend.waiting.values().all(|waiting| waiting.len() <= MAX_WAITING));
         }
     }

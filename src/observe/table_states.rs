@@ -49,6 +49,9 @@ pub struct Report {
     #[serde(default)]
     pub cause: Option<Cause>,
     pub written_ms: i64,
+    /// How often each counted warning has come up in this run.
+    #[serde(skip)]
+    pub warnings: BTreeMap<String, u64>,
 }
 
 #[derive(Default)]
@@ -78,6 +81,7 @@ impl TableState {
             error: error.as_deref().map(safe_line),
             cause,
             written_ms: clock::now_ms(),
+            warnings: self.warnings.iter().map(|(warning, (total, _))| (safe_line(warning), *total)).collect(),
         }
     }
 }

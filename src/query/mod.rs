@@ -4,19 +4,25 @@
 //! and records' times. It commits nothing and joins no consumer group, so it is safe beside a running sink. Results go
 //! to the caller, which prints them.
 
+mod backlog;
 mod changes;
+mod dead_letter_counts;
 mod groups;
 mod lookup;
 mod overview;
+mod recent;
 mod scan;
 mod staleness;
 pub mod status;
 mod time_travel;
 
+pub use self::backlog::{ExpectedTable, PartitionLag, is_behind, missing_topics, partition_lags};
 pub use self::changes::ChangeFeed;
+pub use self::dead_letter_counts::DeadLetterCounts;
 pub use self::groups::{GroupStatus, group_statuses};
 pub use self::lookup::{Unloadable, find_own_table, find_table, load_all};
 pub use self::overview::{Overview, gather};
+pub use self::recent::Recent;
 pub use self::scan::{AsOf, TableScan};
 pub use self::staleness::Staleness;
 pub use self::time_travel::snapshot_by_id;

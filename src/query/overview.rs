@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::dead_letter_counts::DeadLetterCounts;
 use super::groups::{GroupStatus, group_statuses};
 use super::lookup::{Unloadable, load_all};
 use super::staleness::Staleness;
@@ -111,7 +112,12 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
     let mut statuses: Vec<TableStatus> = digests.iter().map(|digest| digest.status(kafka.as_ref())).collect();
     let reports = TableStates::reports(&config.state_dir);
     let (unread, mut without_table) = (reports.as_ref().err().cloned(), reports.unwrap_or_default());
+    let mut dead_letters = DeadLetterCounts::default();
+    if let Err(error) = dead_letters.refresh(config, &catalog).await {
+        tracing::debug!("the number of dead letters is unknown: {error}");
+    }
     for status in &mut statuses {
+        status.dead_letters = dead_letters.of_topics(&status.topics);
         status.staleness_seconds = staleness.seconds(&status.name);
         if let Some(report) = without_table.extract_if(.., |report| report.table == status.name).next() {
             // A state that cannot be read stops the table, whatever a worker last said.

@@ -54,6 +54,8 @@ pub struct TableStatus {
     pub cause: Option<Cause>,
     /// The losses that its settings have accepted, by cause.
     pub losses: BTreeMap<Cause, u64>,
+    /// Those of its topics, where they are kept in a table that can be read.
+    pub dead_letters: Option<u64>,
     /// Only `frazil status` reads these.
     #[serde(flatten)]
     pub publications: Option<Publications>,
@@ -143,6 +145,7 @@ impl Digest {
             losses: state.as_ref().map(|state| state.losses.clone()).unwrap_or_default(),
             state: state.is_err().then_some(Health::Stopped),
             last_error: state.err().map(|error| error.to_string()),
+            dead_letters: None,
             publications: None,
         };
         Self {
