@@ -6,11 +6,15 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use super::allocator;
+use super::args::{Common, Job};
+use super::reload::{Reloader, hangups};
 use crate::api::{self, Token};
 use crate::config::{Config, Listen};
-use crate::connect::{ConnectSink, Connector, DesiredState, Ending, Worker, keep_running, summary};
+use crate::connect::{ConnectSink, Connector, Ending, Worker, keep_running};
 use crate::error::{Error, Result};
 use crate::observe::TableStates;
+use crate::pipeline::Controls;
 
 /// The first SIGINT or SIGTERM cancels the token; a second one exits at once, which is safe too.
 pub fn on_signal() -> Result<CancellationToken> {
@@ -38,33 +42,48 @@ pub async fn run_without_api(
     shutdown: CancellationToken,
 ) -> Result<()> {
     let states = TableStates::new(Some(&config.state_dir));
-    crate::pipeline::run(states, config, dump, until_idle, Arc::new(ConnectSink), shutdown).await
+    crate::pipeline::run(states, config, dump, until_idle, Arc::new(ConnectSink), &Controls::default(), shutdown).await
 }
 
-/// `frazil run`. One that is meant to end serves the API only where an address is set, and one of a dump never does.
-pub async fn run_with_api(
-    config: Arc<Config>,
-    dump: Option<&Path>,
-    until_idle: bool,
-    shutdown: CancellationToken,
-) -> Result<()> {
+/// `frazil run`. One that is meant to end reloads nothing, and serves the API only where an address is set. One of a dump
+/// never does.
+pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
+    let (dump, shutdown) = (job.flags.from_file.clone(), on_signal()?);
+    let is_meant_to_end = until_idle || dump.is_some();
+    let hangups = (!is_meant_to_end).then(hangups).transpose()?;
+    let resolved = common.resolved(job.file.as_deref(), &job.flags)?;
+    let (document, config) = (resolved.document.root.clone(), resolved.into_config()?);
+    allocator::fit_to(config.memory_limit);
     let serves = match config.api.listen {
         Listen::Off => false,
         Listen::Unset => !until_idle,
         Listen::At(_) => true,
     };
-    if dump.is_some() || !serves {
-        return run_without_api(config, dump, until_idle, shutdown).await;
+    if dump.is_some() || (until_idle && !serves) {
+        run_without_api(config, dump.as_deref(), until_idle, shutdown.clone()).await?;
+    } else {
+        let connector = Arc::new(Connector::of_settings(&config, serves, &shutdown));
+        if serves {
+            start_api(&config, &connector).await?;
+        }
+        if let Some(hangups) = hangups.filter(|_| common.can_read_again(job.file.as_deref())) {
+            let read = Arc::new(move || common.resolved(job.file.as_deref(), &job.flags));
+            tokio::spawn(Reloader { connector: connector.clone(), first: config.clone(), read }.run(document, hangups));
+        }
+        keep_running(&connector, Ending::Exit { until_idle }, |_| Ok(config.clone())).await?;
     }
-    let properties = config.connector.clone().unwrap_or_else(|| summary(&config));
-    let name = properties.get("name").cloned().unwrap_or_else(|| config.group());
-    let connector = Arc::new(Connector::new(name, DesiredState { properties, ..DesiredState::default() }, &shutdown));
+    if shutdown.is_cancelled() && is_meant_to_end {
+        return Err(Error::stop("interrupted before the end; the next run goes on from what is stored"));
+    }
+    Ok(())
+}
+
+async fn start_api(config: &Arc<Config>, connector: &Arc<Connector>) -> Result<()> {
     let (listener, address) = api::bind(config.api.listen, true).await?;
     // The tables need no state directory, so they do not stop for it.
-    let token = Token::of(&config).unwrap_or_else(|error| {
+    let token = Token::of(config).unwrap_or_else(|error| {
         tracing::warn!("the API refuses every request that needs a token: {error}");
         Token::unknown()
     });
-    api::start(listener, address, &config.api, token, Arc::new(Worker::of_one(address, &connector)))?;
-    keep_running(&connector, Ending::Exit { until_idle }, |_| Ok(config.clone())).await
+    api::start(listener, address, &config.api, token, Arc::new(Worker::of_one(address, connector)))
 }

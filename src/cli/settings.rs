@@ -59,6 +59,16 @@ impl Common {
     }
 
     pub fn config_with(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Arc<Config>> {
+        self.resolved(file, flags)?.into_config()
+    }
+
+    /// A pipe gives its text only once.
+    pub fn can_read_again(&self, file: Option<&Path>) -> bool {
+        [file, self.config.as_deref(), self.worker.as_deref()].into_iter().flatten().all(Path::is_file)
+    }
+
+    /// Reads every file that the settings come from or refer to.
+    pub fn resolved(&self, file: Option<&Path>, flags: &JobFlags) -> Result<Resolved> {
         // A TOML file can supply defaults for a connector's file. In any other pair, one file would be silently
         // ignored.
         if let (Some(file), Some(other)) = (file, self.config.as_deref())
@@ -71,9 +81,32 @@ impl Common {
             )));
         }
         match self.connector_file(file) {
-            Some(connector) => config_of_connector(self, connector, flags),
-            None => finish(self.document(file, flags)?),
+            Some(connector) => resolved_connector(self, connector, flags),
+            None => Resolved::of(self.document(file, flags)?),
         }
+    }
+}
+
+/// Settings whose references are filled in, and that are not validated yet.
+pub struct Resolved {
+    pub document: Document,
+    connector: Option<Properties>,
+    notes: Vec<String>,
+}
+
+impl Resolved {
+    pub fn of(mut document: Document) -> Result<Self> {
+        document.resolve()?;
+        Ok(Self { document, connector: None, notes: Vec::new() })
+    }
+
+    pub fn into_config(self) -> Result<Arc<Config>> {
+        for note in self.notes.iter() {
+            tracing::warn!("{note}");
+        }
+        let mut config = validate(self.document)?;
+        Arc::make_mut(&mut config).connector = self.connector;
+        Ok(config)
     }
 }
 
@@ -121,16 +154,11 @@ pub fn converted(common: &Common, path: &Path, flags: &JobFlags, access: Option<
     Ok(Converted { connector, document: common.with_flags(translation.document, flags)?, notes })
 }
 
-pub fn config_of_connector(common: &Common, path: &Path, flags: &JobFlags) -> Result<Arc<Config>> {
+fn resolved_connector(common: &Common, path: &Path, flags: &JobFlags) -> Result<Resolved> {
     let Converted { connector, mut document, notes } = converted(common, path, flags, Some(&Access::All))?;
-    for note in notes.iter() {
-        tracing::warn!("{note}");
-    }
     // The file's references are filled in by now, and what they gave must not be taken for another reference.
     let mut overrides = common.with_flags(Document::default(), flags)?;
     overrides.resolve()?;
     document.overlay(overrides);
-    let mut config = validate(document)?;
-    Arc::make_mut(&mut config).connector = Some(connector);
-    Ok(config)
+    Ok(Resolved { document, connector: Some(connector), notes })
 }

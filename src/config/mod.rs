@@ -6,6 +6,7 @@
 mod access;
 mod api;
 mod catalog_properties;
+mod changes;
 mod document;
 mod exclude;
 mod expression;
@@ -49,6 +50,7 @@ pub use self::api::{ApiSettings, Listen};
 pub use self::catalog_properties::{
     CatalogKind, Encryption, OBEYED_PROPERTIES, PropertyUse, check_property_value, property_use,
 };
+use self::changes::Written;
 pub use self::document::{Document, merge};
 pub use self::exclude::Exclusions;
 pub use self::expression::Expression;
@@ -112,6 +114,8 @@ pub struct Config {
     pub takeover: Option<TakeoverSettings>,
     pub routing: Option<Routing>,
     pub transactions: TransactionSettings,
+    /// What a reload compares.
+    pub written: Arc<Written>,
     naming: Naming,
     defaults: Arc<TableSettings>,
     pub tables: BTreeMap<TableName, Arc<TableSettings>>,
@@ -125,6 +129,7 @@ pub enum DeadLetterTarget {
 
 impl Config {
     pub fn from_document(document: Document) -> Result<Self> {
+        let given = document.root.clone();
         let mut root = Section::new("", document.root);
         let memory_limit = root.section("memory", read_memory_limit)?;
         let (interval, size) =
@@ -141,7 +146,9 @@ impl Config {
         let name = root.text("name")?;
         let rewrites = defaults.layout.as_ref().map(|layout| layout.topic_rewrites.clone()).unwrap_or_default();
         let (tolerates_errors, dead_letter_target) = root.section("errors", read_errors)?;
+        let sections = group_by_table(given.get("tables").and_then(Value::as_table).cloned().unwrap_or_default())?;
         let config = Self {
+            written: Arc::new(Written::new(given, sections)),
             connector: None,
             takeover: root.section("takeover", |section| TakeoverSettings::read(section, name.as_deref()))?,
             routing: root.section("routing", |section| Routing::read(section, &rewrites, name.as_deref()))?,

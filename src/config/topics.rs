@@ -180,6 +180,13 @@ impl Config {
         self.patterns().next().is_some()
     }
 
+    pub fn has_same_patterns(&self, other: &Self) -> bool {
+        let texts = |config: &Self| -> Vec<String> {
+            config.patterns().chain(&config.kafka.exclude_topics_regex).map(ToString::to_string).collect()
+        };
+        texts(self) == texts(other)
+    }
+
     pub(super) fn patterns(&self) -> impl Iterator<Item = &Regex> {
         self.kafka.topics_regex.iter().chain(self.tables.values().flat_map(|settings| &settings.topics_regex))
     }

@@ -1,6 +1,6 @@
 //! Runs every connector that the config topic lists. Each connector's group spreads its work over the workers.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -10,9 +10,11 @@ use super::connector::Connector;
 use super::posted::Loader;
 use super::supervise::{Ending, keep_running};
 use super::worker::Worker;
+use crate::config::{Config, Properties};
 use crate::error::{Error, ErrorKind, Result};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+const READ_SECRETS_EVERY: Duration = Duration::from_secs(5);
 
 /// Fails only on a wrong setting. While Kafka is unreachable, the connectors keep their last desired state.
 pub async fn follow(worker: &Arc<Worker>, loader: &Loader, running: &mut JoinSet<Result<()>>) -> Result<()> {
@@ -40,10 +42,34 @@ pub async fn follow(worker: &Arc<Worker>, loader: &Loader, running: &mut JoinSet
     }
 }
 
+/// Runs until it is dropped.
+async fn follow_secrets(connector: &Connector, loader: &Loader, running: &Mutex<Option<Arc<Config>>>) {
+    loop {
+        tokio::time::sleep(READ_SECRETS_EVERY).await;
+        let config = running.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if let Some(config) = config
+            && let Some(properties) = &config.connector
+            && loader.has_new_secrets(properties, &config)
+        {
+            tracing::info!("connector {}: a file that it refers to has changed, so it connects again", connector.name);
+            connector.reconnect();
+        }
+    }
+}
+
 async fn run_connector(connector: &Connector, loader: &Loader) -> Result<()> {
     let name = &connector.name;
     tracing::info!("connector {name} begins in this worker");
-    let outcome = keep_running(connector, Ending::AwaitRestart, |properties| loader.load(name, properties)).await;
+    let running = Mutex::new(None);
+    let load = |properties: &Properties| {
+        let loaded = loader.load(name, properties);
+        *running.lock().unwrap_or_else(PoisonError::into_inner) = loaded.as_ref().ok().cloned();
+        loaded
+    };
+    let outcome = tokio::select! {
+        outcome = keep_running(connector, Ending::AwaitRestart, load) => outcome,
+        () = follow_secrets(connector, loader, &running) => Ok(()),
+    };
     match &outcome {
         Ok(()) => tracing::info!("connector {name} has ended in this worker"),
         Err(cause) => tracing::error!("connector {name} has ended in this worker: {cause}"),

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::connector_status::{ConnectorStatus, Observation, Phase};
-use crate::config::Properties;
-use crate::observe::TableStates;
+use crate::config::{Config, Properties};
+use crate::observe::{TableStates, safe_line};
+use crate::pipeline::{Controls, Reloaded};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -45,18 +46,49 @@ struct Known {
     phase: Phase,
     states: Option<TableStates>,
     observed: Option<Observation>,
+    reload_error: Option<String>,
 }
 
 pub struct Connector {
     pub name: String,
     /// Cancelled when it is deleted, or the process ends.
     pub ended: CancellationToken,
+    pub controls: Controls,
+    /// Whether an API shows its tables.
+    pub is_monitored: bool,
     known: Mutex<Known>,
 }
 
 impl Connector {
     pub fn new(name: String, desired: DesiredState, shutdown: &CancellationToken) -> Self {
-        Self { name, ended: shutdown.child_token(), known: Mutex::new(Known { desired, ..Known::default() }) }
+        let known = Mutex::new(Known { desired, ..Known::default() });
+        Self { name, ended: shutdown.child_token(), controls: Controls::default(), is_monitored: true, known }
+    }
+
+    /// The one that the process's own settings describe.
+    pub fn of_settings(config: &Config, is_monitored: bool, shutdown: &CancellationToken) -> Self {
+        let properties = shown_properties(config);
+        let name = properties.get("name").cloned().unwrap_or_else(|| config.group());
+        Self { is_monitored, ..Self::new(name, DesiredState { properties, ..DesiredState::default() }, shutdown) }
+    }
+
+    /// With `needs_new_clients` the pipeline ends and starts again. Otherwise only the tables that change do.
+    pub fn reload(&self, reloaded: Reloaded, needs_new_clients: bool) {
+        let mut known = self.known();
+        known.desired.properties = shown_properties(&reloaded.config);
+        self.controls.reloaded.send_replace(Some(reloaded));
+        if needs_new_clients || matches!(known.phase, Phase::Failed(_)) {
+            known.superseded.cancel();
+        }
+    }
+
+    /// Ends the pipeline in this worker, so that it starts again with its settings loaded anew.
+    pub fn reconnect(&self) {
+        self.known().superseded.cancel();
+    }
+
+    pub fn set_reload_error(&self, problem: Option<String>) {
+        self.known().reload_error = problem.as_deref().map(safe_line);
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
@@ -101,6 +133,7 @@ impl Connector {
         let known = self.known();
         let reports = known.states.as_ref().map(TableStates::current).unwrap_or_default();
         let mut status = ConnectorStatus::new(&self.name, known.phase.clone(), known.observed.clone(), reports);
+        status.reload_error.clone_from(&known.reload_error);
         for group in &mut status.observed.groups {
             group.take_report(
                 known.states.as_ref().and_then(|states| states.groups.current().get(&group.group).cloned()),
@@ -108,6 +141,22 @@ impl Connector {
         }
         status
     }
+}
+
+/// What Connect's tools are shown, also of settings that came as TOML.
+fn shown_properties(config: &Config) -> Properties {
+    if let Some(properties) = &config.connector {
+        return properties.clone();
+    }
+    let pattern = config.kafka.topics_regex.as_ref().map(ToString::to_string);
+    let topics = config.listed_topics().join(",");
+    let pairs = [
+        ("name", Some(config.group())),
+        ("connector.class", Some("Frazil".to_owned())),
+        ("topics", (!topics.is_empty()).then_some(topics)),
+        ("topics.regex", pattern),
+    ];
+    pairs.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
 }
 
 #[cfg(test)]

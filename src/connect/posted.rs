@@ -41,6 +41,11 @@ impl Loader {
         problems
     }
 
+    /// Whether the files that the connector refers to now give its clients other settings than it is `running` with.
+    pub fn has_new_secrets(&self, properties: &Properties, running: &Config) -> bool {
+        self.translate(properties).is_ok_and(|(now, _)| !running.written.changes_to(&now.written).of_clients.is_empty())
+    }
+
     /// For a connector that is about to run. Its variables and files are read again each time.
     pub fn load(&self, name: &str, properties: &Properties) -> Result<Arc<Config>> {
         let (config, meaningless) =

@@ -27,7 +27,7 @@ pub async fn keep_running(
     let (name, mut monitor) = (&connector.name, Monitor::default());
     while !connector.ended.is_cancelled() {
         let (desired, superseded) = connector.watch_desired();
-        let config = match load(&desired.properties) {
+        let config = match connector.controls.config().map_or_else(|| load(&desired.properties), Ok) {
             Ok(config) => config,
             Err(cause) => {
                 tracing::error!("connector {name} cannot run: {cause}");
@@ -42,7 +42,7 @@ pub async fn keep_running(
         let outcome = tokio::select! {
             biased;
             outcome = run_as_desired(connector, &config, desired.target, ending, &superseded) => outcome,
-            () = monitor.watch(connector, &config) => Ok(()),
+            () = watch_tables(&mut monitor, connector, &config) => Ok(()),
         };
         if connector.ended.is_cancelled() || !superseded.is_cancelled() {
             return outcome;
@@ -91,6 +91,7 @@ async fn run_as_desired(
         None,
         until_idle,
         Arc::new(ConnectSink),
+        &connector.controls,
         superseded.child_token(),
     ))
     .await;
@@ -104,15 +105,17 @@ async fn run_as_desired(
     outcome
 }
 
-/// What Connect's tools are shown of settings that came as TOML.
-pub fn summary(config: &Config) -> Properties {
-    let pattern = config.kafka.topics_regex.as_ref().map(ToString::to_string);
-    let topics = config.listed_topics().join(",");
-    let pairs = [
-        ("name", Some(config.group())),
-        ("connector.class", Some("Frazil".to_owned())),
-        ("topics", (!topics.is_empty()).then_some(topics)),
-        ("topics.regex", pattern),
-    ];
-    pairs.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+/// Has the monitor follow the settings through reloads. Runs until it is dropped.
+async fn watch_tables(monitor: &mut Monitor, connector: &Connector, first: &Arc<Config>) {
+    if !connector.is_monitored {
+        return std::future::pending().await;
+    }
+    let mut reloads = connector.controls.reloaded.subscribe();
+    loop {
+        let config = connector.controls.config().unwrap_or_else(|| first.clone());
+        tokio::select! {
+            _ = reloads.changed() => {}
+            () = monitor.watch(connector, &config) => {}
+        }
+    }
 }

@@ -37,6 +37,8 @@ pub struct Worker {
     /// Only `frazil serve` has these two.
     loader: Option<Loader>,
     store: Option<Mutex<Store>>,
+    /// The name of the connector that its file describes, which the topic has no say in.
+    of_file: Option<String>,
     listed: Mutex<Connectors>,
     shutdown: CancellationToken,
 }
@@ -48,6 +50,7 @@ impl Worker {
             worker_id: machine.map_or_else(|| address.to_string(), |machine| format!("{machine}:{}", address.port())),
             loader: None,
             store: None,
+            of_file: None,
             listed: Mutex::default(),
             shutdown: shutdown.clone(),
         }
@@ -62,6 +65,16 @@ impl Worker {
     pub fn of_topic(address: SocketAddr, topic: ConfigTopic, loader: Loader, shutdown: &CancellationToken) -> Self {
         let store = Mutex::new(Store { topic, state: ConfigState::default() });
         Self { loader: Some(loader), store: Some(store), ..Self::new(address, shutdown) }
+    }
+
+    /// Adds the connector that the file of `frazil serve` describes. The caller runs it.
+    pub fn with_connector_of_file(self, connector: Option<&Arc<Connector>>) -> Self {
+        self.listed().connectors.extend(connector.map(|own| (own.name.clone(), own.clone())));
+        Self { of_file: connector.map(|own| own.name.clone()), ..self }
+    }
+
+    fn is_of_file(&self, name: &str) -> bool {
+        self.of_file.as_deref() == Some(name)
     }
 
     fn listed(&self) -> MutexGuard<'_, Connectors> {
@@ -140,10 +153,12 @@ impl Worker {
         }
         let (desired_states, cluster_id) = (store.state.desired_states(), store.topic.cluster_id());
         let mut listed = self.listed();
-        for (_, deleted) in listed.connectors.extract_if(.., |name, _| !desired_states.contains_key(name)) {
+        for (_, deleted) in
+            listed.connectors.extract_if(.., |name, _| !desired_states.contains_key(name) && !self.is_of_file(name))
+        {
             deleted.ended.cancel();
         }
-        for (name, desired) in desired_states {
+        for (name, desired) in desired_states.into_iter().filter(|(name, _)| !self.is_of_file(name)) {
             if let Some(connector) = listed.connectors.get(&name) {
                 connector.update_desired(|own| *own = desired);
                 continue;
@@ -160,9 +175,13 @@ impl Worker {
     /// Stores the changes that `decide` makes to the connector's newest desired state. Returns whether the connector
     /// existed. It blocks.
     pub fn write(&self, name: &str, decide: impl FnOnce(Option<DesiredState>) -> Answer<Vec<Change>>) -> Answer<bool> {
-        let Some(mut store) = self.store() else {
+        let Some(mut store) = self.store().filter(|_| !self.is_of_file(name)) else {
             let connector = self.connector(name)?;
             for change in decide(Some(connector.desired()))? {
+                if matches!(change, Change::Configure(_) | Change::Delete) {
+                    let message = format!("connector {name} comes from this worker's file; change it there");
+                    return Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, message));
+                }
                 connector.update_desired(|desired| change.apply(desired));
             }
             return Ok(true);

@@ -36,8 +36,10 @@ pub enum Health {
     Running,
     /// Retrying.
     Stuck,
-    /// Until an operator restarts the process or the connector, or, for a main table that waits, until that is decided.
+    /// Until a restart or a reload, or, for a main table that waits, until that is decided.
     Stopped,
+    /// On request, until it is resumed.
+    Paused,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,6 +59,7 @@ struct TableState {
     stopped: Option<Error>,
     waiting: Option<(Cause, String)>,
     has_failed: bool,
+    is_paused: bool,
     warnings: BTreeMap<String, (u64, i64)>,
 }
 
@@ -70,6 +73,7 @@ impl TableState {
         let (state, error) = match (&self.why_stopped(), self.stuck.values().next()) {
             (Some(cause), _) => (Health::Stopped, Some(cause.to_string())),
             (None, Some((cause, _))) => (Health::Stuck, Some(cause.clone())),
+            (None, None) if self.is_paused => (Health::Paused, None),
             (None, None) => (Health::Running, None),
         };
         Report {
@@ -117,8 +121,27 @@ impl TableStates {
 
     pub fn working(&self, table: &TableName, activity: Activity) {
         self.change(table, |entry| {
-            entry.stuck.remove(&activity).inspect(|_| tracing::info!(%table, "table {table}: working again")).is_some()
+            let was_stuck = entry.stuck.remove(&activity).is_some();
+            if was_stuck && entry.stuck.is_empty() && entry.why_stopped().is_none() {
+                tracing::info!(%table, "table {table}: working again");
+            }
+            was_stuck
         });
+    }
+
+    /// For a table whose tasks have ended.
+    pub fn pause(&self, table: &TableName) {
+        tracing::info!(%table, "table {table} is paused");
+        self.change(table, |entry| {
+            entry.is_paused = true;
+            true
+        });
+    }
+
+    /// For a table that no longer runs here, or is about to start afresh.
+    pub fn remove(&self, table: &TableName) {
+        self.tables().remove(table);
+        self.forget(table);
     }
 
     pub fn stuck(&self, table: &TableName, activity: Activity, cause: &Error) {

@@ -9,15 +9,18 @@
 
 mod budget;
 mod channels;
+mod controls;
 mod exclusions;
 mod group;
 mod ingest;
+mod launch;
 mod maintain;
 mod materialize;
 mod on_demand;
 mod process;
 mod progress;
 mod publish;
+mod reload;
 mod routes;
 mod signal;
 #[cfg(test)]
@@ -27,7 +30,9 @@ mod table;
 mod table_run;
 mod tables;
 
+pub use self::controls::{Controls, Reloaded};
 pub use self::exclusions::{ExclusionCheck, Storing, awaited_tables};
+pub use self::reload::check_reloaded;
 pub use self::routes::route_topics;
 pub use self::start::run;
 pub use self::tables::Pipeline;

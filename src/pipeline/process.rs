@@ -7,20 +7,31 @@ use tokio_util::sync::CancellationToken;
 use super::budget::Budget;
 use super::routes::Router;
 use crate::change::TopicPartition;
-use crate::config::Config;
+use crate::config::{Config, TableName};
 use crate::observe::TableStates;
 use crate::source::{Source, View};
 
+/// Each table and group has a copy, with the settings that it started with and a token that ends it alone.
+#[derive(Clone)]
 pub struct Process {
     pub config: Arc<Config>,
     pub source: Arc<dyn Source>,
     pub states: TableStates,
-    pub budget: Budget,
-    pub router: Router,
+    pub budget: Arc<Budget>,
+    pub router: Arc<Router>,
     pub shutdown: CancellationToken,
 }
 
 impl Process {
+    pub fn ended_by(&self, shutdown: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { shutdown, ..self.clone() })
+    }
+
+    /// The transaction topic of the table's group.
+    pub fn group_of(&self, table: &TableName) -> Option<Arc<str>> {
+        self.router.topics_of(table).iter().find_map(|topic| self.config.group_of(table, topic).cloned())
+    }
+
     pub fn view(&self) -> Arc<View> {
         self.source.view().borrow().clone()
     }

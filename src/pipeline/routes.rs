@@ -34,18 +34,29 @@ struct Known {
 }
 
 impl Known {
-    /// Returns whether the table is new.
+    /// The routes that other settings give the known topics.
+    fn routes_under(&self, config: &Config) -> Routes {
+        let mut routes = route_topics(config, self.tables.keys().filter(|topic| config.wants(topic)));
+        if let Some(routed) = config.routes_table().and_then(|name| routes.get(name)).cloned() {
+            for name in self.starts.keys() {
+                routes.entry(name.clone()).or_insert_with(|| routed.clone());
+            }
+        }
+        routes
+    }
+
+    /// Returns whether a topic is new to the table.
     fn feed(&mut self, table: &TableName, topics: &BTreeSet<Arc<str>>) -> bool {
         for topic in topics {
             self.tables.entry(topic.clone()).or_default().insert(table.clone());
         }
-        let is_new = !self.routes.contains_key(table);
+        let is_new = self.routes.get(table).is_none_or(|known| !known.is_superset(topics));
         self.routes.entry(table.clone()).or_default().extend(topics.iter().cloned());
         is_new
     }
 }
 
-/// The routes of a running process, which grow as topics and values appear.
+/// The routes of a running process, which grow as topics and values appear, and change with its settings.
 #[derive(Default)]
 pub struct Router(Mutex<Known>);
 
@@ -58,6 +69,28 @@ impl Router {
         self.known().routes.get(table).cloned().unwrap_or_default()
     }
 
+    pub fn tables(&self) -> Vec<TableName> {
+        self.known().routes.keys().cloned().collect()
+    }
+
+    pub fn routes_under(&self, config: &Config) -> Routes {
+        self.known().routes_under(config)
+    }
+
+    /// Takes other settings. No table whose topics they change may be running.
+    pub fn reroute(&self, config: &Config) {
+        let mut known = self.known();
+        let routes = known.routes_under(config);
+        let fed = route_topics(config, known.tables.keys().filter(|topic| config.wants(topic)));
+        known.starts.retain(|name, _| routes.contains_key(name) && !fed.contains_key(name));
+        known.stored.retain(|name, _| routes.contains_key(name));
+        known.routes.clear();
+        known.tables.clear();
+        for (name, topics) in &routes {
+            known.feed(name, topics);
+        }
+    }
+
     pub fn table_count(&self) -> usize {
         self.known().routes.len()
     }
@@ -67,7 +100,7 @@ impl Router {
         self.known().starts.get(table).cloned()
     }
 
-    /// Routes those of `topics` that are new, and the tables that were `found`. Returns those that had no topic before.
+    /// Routes those of `topics` that are new, and the tables that were `found`. Returns those that gained a topic.
     pub fn add<'a>(
         &self,
         config: &Config,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use super::controls::Controls;
 use super::exclusions::awaited_tables;
 use super::tables::Pipeline;
 use crate::catalog::{self, Access, Catalog};
@@ -25,13 +26,14 @@ async fn forget_unmade_tables(states: &TableStates, config: &Config, catalog: &d
     }
 }
 
-/// The tables' states go to `states`.
+/// The tables' states go to `states`. A run that is meant to end ignores `controls`.
 pub async fn run(
     states: TableStates,
     config: Arc<Config>,
     dump: Option<&Path>,
     until_idle: bool,
     previous_sink: Arc<dyn PreviousSink>,
+    controls: &Controls,
     shutdown: CancellationToken,
 ) -> Result<()> {
     let until_idle = until_idle || dump.is_some();
@@ -67,7 +69,7 @@ pub async fn run(
         limit: None,
         shutdown,
     }
-    .run()
+    .run_under((!until_idle).then_some(controls))
     .await;
     let closed = input.close().await;
     if let (Err(_), Err(flaw)) = (&outcome, &closed) {

@@ -27,7 +27,7 @@ pub struct TableRun {
     pub targets: Option<Offsets>,
     /// The transaction topic of its group.
     pub group: Option<Arc<str>>,
-    /// Cancelled by a signal, or when the table stops.
+    /// Cancelled by a signal, a reload or a pause, or when the table stops.
     pub stop: CancellationToken,
     /// How far this process has read.
     read: Mutex<Offsets>,
@@ -35,8 +35,7 @@ pub struct TableRun {
 
 impl TableRun {
     pub fn new(process: Arc<Process>, name: TableName, targets: Option<Offsets>) -> Self {
-        let group =
-            process.router.topics_of(&name).iter().find_map(|topic| process.config.group_of(&name, topic).cloned());
+        let group = process.group_of(&name);
         Self { stop: process.shutdown.child_token(), group, process, name, targets, read: Mutex::default() }
     }
 

@@ -1,36 +1,32 @@
-//! Starts a task for each table as its topics appear, and ends when they have.
+//! Keeps a task running for each table that the topics and the settings call for, and ends when they have.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Budget;
-use super::channels::Control;
+use super::controls::{Controls, Reloaded, TableGroups};
 use super::exclusions::ExclusionCheck;
-use super::group::{Group, Member};
 use super::ingest::IngestServices;
-use super::on_demand::RouteWatcher;
+use super::launch::Launcher;
 use super::process::Process;
 use super::progress;
+use super::reload::{is_same_group, is_same_table};
 use super::routes::Found;
-use super::routes::Router;
-use super::table::{Clients, Signals, run_table};
-use super::table_run::TableRun;
+use super::table::Clients;
 use crate::catalog::Catalog;
 use crate::change::Offsets;
 use crate::config::{Config, TableName};
 use crate::coordinator::PreviousSink;
 use crate::dead_letters::DeadLetters;
 use crate::error::{Error, ErrorKind, Result};
-use crate::observe::{self, TableStates};
+use crate::observe::{self, Health, TableStates};
 use crate::publish::Mirrors;
-use crate::source::{Registry, Source, View};
+use crate::source::{Registry, Source};
 
 pub struct Pipeline {
     pub config: Arc<Config>,
@@ -52,127 +48,228 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub async fn run(self) -> Result<()> {
+        self.run_under(None).await
+    }
+
+    pub(super) async fn run_under(self, controls: Option<&Controls>) -> Result<()> {
         let Self { config, catalog, source, dead_letters, previous_sink, awaited, states, until_idle, limit, shutdown } =
             self;
-        for name in &awaited {
-            tracing::warn!(table = %name, "there are settings for table {name}, but no topic leads to it yet");
-        }
-        let has_new_dead_letters = Arc::<AtomicBool>::default();
-        let ingest = Arc::new(IngestServices {
-            catalog: catalog.clone(),
+        warn_of_awaited(&awaited);
+        let ingest = IngestServices {
+            catalog,
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
             dead_letters,
-            has_new_dead_letters: has_new_dead_letters.clone(),
+            has_new_dead_letters: Arc::default(),
             exclusions: ExclusionCheck::new(&config, source.clone(), awaited, !until_idle)?,
             previous_sink,
             limit,
-            records: AtomicU64::new(0),
-        });
-        let mirrors = Arc::new(Mirrors::new(config.clone()));
-        let first_view = source.view().borrow().clone();
-        let (budget, router) = (Budget::new(&config), Router::default());
+            records: Arc::default(),
+        };
+        let last_view = until_idle.then(|| source.view().borrow().clone());
+        let (budget, unused) = (Arc::new(Budget::new(&config)), Controls::default());
         let (found, arrivals) = mpsc::unbounded_channel();
         let tables = Tables {
-            found,
-            first_view,
-            process: Arc::new(Process { config, source, states, budget, router, shutdown }),
-            clients: Arc::new(Clients { ingest, catalog, mirrors, has_new_dead_letters }),
+            clients: clients_of(ingest, &config),
+            process: Process { config, source, states, budget, router: Arc::default(), shutdown },
             until_idle,
-            runs: Vec::new(),
-            groups: BTreeMap::new(),
-            tasks: JoinSet::new(),
+            launcher: Launcher::new(last_view, found),
+            controls,
+            pending: None,
+            has_reloaded: false,
+            paused: BTreeSet::new(),
         };
-        tables.run(arrivals).await
+        tables.run(arrivals, controls.unwrap_or(&unused)).await
     }
 }
 
-/// The tables of a run, each with a task of its own.
-struct Tables {
-    process: Arc<Process>,
-    clients: Arc<Clients>,
-    until_idle: bool,
-    /// A run that is meant to end goes as far as this, also for a table that it finds later.
-    first_view: Arc<View>,
-    runs: Vec<Arc<TableRun>>,
-    /// By their transaction topics. A table's task outlasts its group's.
-    groups: BTreeMap<Arc<str>, Arc<Group>>,
-    tasks: JoinSet<(TableName, Result<()>)>,
-    /// For the tables that are made on demand.
-    found: mpsc::UnboundedSender<Vec<Found>>,
+fn warn_of_awaited(awaited: &[TableName]) {
+    for name in awaited {
+        tracing::warn!(table = %name, "there are settings for table {name}, but no topic leads to it yet");
+    }
 }
 
-impl Tables {
-    async fn run(mut self, mut found: mpsc::UnboundedReceiver<Vec<Found>>) -> Result<()> {
-        let (process, mut meter, mut tick) = (self.process.clone(), progress::Meter::default(), 0_u64);
-        let (mut view, mut ticks) = (process.source.view(), tokio::time::interval(Duration::from_millis(500)));
-        self.start_new(Vec::new());
-        while !self.tasks.is_empty() || !found.is_empty() || self.awaits_topics() {
+fn clients_of(ingest: IngestServices, config: &Arc<Config>) -> Arc<Clients> {
+    Arc::new(Clients {
+        catalog: ingest.catalog.clone(),
+        mirrors: Arc::new(Mirrors::new(config.clone())),
+        has_new_dead_letters: ingest.has_new_dead_letters.clone(),
+        ingest: Arc::new(ingest),
+    })
+}
+
+/// The tables of a run, each with a task of its own.
+struct Tables<'a> {
+    /// With the settings that tables start with now.
+    process: Process,
+    clients: Arc<Clients>,
+    until_idle: bool,
+    launcher: Launcher,
+    controls: Option<&'a Controls>,
+    /// Settings that take effect once the tables which they change have ended.
+    pending: Option<Reloaded>,
+    has_reloaded: bool,
+    /// Those that have ended for a pause.
+    paused: BTreeSet<TableName>,
+}
+
+impl Tables<'_> {
+    async fn run(mut self, mut found: mpsc::UnboundedReceiver<Vec<Found>>, controls: &Controls) -> Result<()> {
+        let (states, mut meter, mut tick) = (self.process.states.clone(), progress::Meter::default(), 0_u64);
+        let (mut view, mut ticks) = (self.process.source.view(), tokio::time::interval(Duration::from_millis(500)));
+        let (mut reloads, mut pauses) = (controls.reloaded.subscribe(), controls.paused.subscribe());
+        self.take_reload()?;
+        self.route(Vec::new())?;
+        while !self.launcher.tasks.is_empty() || !found.is_empty() || self.awaits_tables() {
             tokio::select! {
                 biased;
-                Some(tables) = found.recv() => self.start_new(tables),
-                Some(ended) = self.tasks.join_next() => if let (name, Err(error)) = ended? { process.states.stop(&name, error) },
-                Ok(()) = view.changed(), if !self.until_idle && !process.shutdown.is_cancelled() => self.start_new(Vec::new()),
+                Some(tables) = found.recv() => self.route(tables)?,
+                Some(ended) = self.launcher.tasks.join_next() => {
+                    let (name, outcome) = ended?;
+                    if let Err(error) = outcome {
+                        states.stop(&name, error);
+                    }
+                    self.launcher.task_has_ended(&name);
+                    if self.launcher.is_ending_any() {
+                        self.reconcile()?;
+                    }
+                }
+                Ok(()) = reloads.changed() => self.take_reload()?,
+                Ok(()) = pauses.changed() => self.reconcile()?,
+                Ok(()) = view.changed(), if !self.until_idle && !self.process.shutdown.is_cancelled() => self.route(Vec::new())?,
                 _ = ticks.tick() => {
-                    let lag = self.runs.iter().map(|run| run.lag()).sum();
+                    let lag = self.launcher.runs().map(|run| run.lag()).sum();
                     observe::progress_line(meter.line(self.clients.ingest.records.load(Relaxed), lag));
                     tick += 1;
                     if tick.is_multiple_of(40) {
-                        process.states.heartbeat();
+                        states.heartbeat();
                     }
                 }
             }
         }
         observe::progress_line(None);
-        process.states.close();
-        outcome(&process.states)
+        states.close();
+        outcome(&states)
     }
 
-    /// Whether a topic may still appear: a pattern can always match a new one, and a list can name one that is missing.
-    fn awaits_topics(&self) -> bool {
+    /// Whether a table may still start: a pattern can always match a new topic, a list can name one that is missing, and
+    /// a paused table can be resumed.
+    fn awaits_tables(&self) -> bool {
         let (config, view) = (&self.process.config, self.process.view());
         let has_all = !config.has_patterns()
-            && !self.runs.is_empty()
+            && self.launcher.runs().next().is_some()
+            && self.paused.is_empty()
             && config.listed_topics().iter().all(|topic| view.topics.contains_key(topic.as_str()));
         !self.until_idle && !self.process.shutdown.is_cancelled() && !has_all
     }
 
-    fn start_new(&mut self, found: Vec<Found>) {
-        let (process, mut new_groups) = (&self.process, Vec::new());
-        let view = if self.until_idle { self.first_view.clone() } else { process.view() };
-        for name in process.router.add(&process.config, view.topics.keys(), found) {
-            let settings = process.config.settings_of(&name);
-            if let Some((format, reason)) = settings.deletes.zip(settings.deletes_reason.as_ref()) {
-                tracing::info!(table = %name, "table {name}: `readers` picks {format} deletes, since {reason}");
-            }
-            let ends = || self.until_idle.then(|| view.ends(&process.router.topics_of(&name)));
-            let run =
-                Arc::new(TableRun::new(process.clone(), name.clone(), self.clients.ingest.limit.clone().or_else(ends)));
-            self.runs.push(run.clone());
-            let mut signals = Signals::default();
-            if let Some(topic) = &run.group {
-                self.groups.retain(|_, group| !group.has_ended.is_cancelled());
-                let group = self.groups.entry(topic.clone()).or_insert_with(|| {
-                    new_groups.push(topic.clone());
-                    let targets = self.until_idle.then(|| view.topics.clone());
-                    Arc::new(Group::new(topic.clone(), process.clone(), self.clients.ingest.clone(), targets))
-                });
-                signals.channels.control.send_replace(Control::Group);
-                signals.group_ended = Some(group.has_ended.clone());
-                let member = Member::new(run.clone(), signals.channels.clone(), signals.ingested.clone());
-                group.arrivals.lock().unwrap_or_else(PoisonError::into_inner).push(member);
-            }
-            if process.config.routes_table() == Some(&name) {
-                let (channels, catalog) = (signals.channels.clone(), self.clients.catalog.clone());
-                let watcher = RouteWatcher { run: run.clone(), channels, catalog, found: self.found.clone() };
-                let (name, work) = (name.clone(), crate::cpu::spawn(watcher.run_until(signals.ingested.clone())));
-                self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
-            }
-            let work = crate::cpu::spawn(run_table(run, self.clients.clone(), signals));
-            self.tasks.spawn(async move { (name, work.await.map_err(Error::from).flatten()) });
+    /// Takes in new topics, and the tables that were `found`.
+    fn route(&mut self, found: Vec<Found>) -> Result<()> {
+        let config = self.process.config.clone();
+        let view = self.launcher.last_view.clone().unwrap_or_else(|| self.process.view());
+        // For a moment after a reload, the view still has the topics of the old settings.
+        let topics = view.topics.keys().filter(|topic| !self.has_reloaded || config.wants(topic));
+        if self.process.router.add(&config, topics, found).is_empty() {
+            return Ok(());
         }
-        for topic in new_groups {
-            crate::cpu::spawn(self.groups[&topic].clone().run());
+        // Old and new settings can agree on a table, and differ on its new topic.
+        self.end_outdated();
+        self.reconcile()
+    }
+
+    fn take_reload(&mut self) -> Result<()> {
+        let reloaded = self.controls.and_then(|controls| controls.reloaded.borrow().clone());
+        let Some(reloaded) = reloaded.filter(|own| !Arc::ptr_eq(&own.config, &self.process.config)) else {
+            return Ok(());
+        };
+        self.pending = Some(reloaded);
+        // What mends a table can lie outside its own settings.
+        let reports = self.process.states.current().into_iter();
+        let troubled: BTreeSet<String> =
+            reports.filter(|report| report.state != Health::Running).map(|report| report.table).collect();
+        self.launcher.end(|run| troubled.contains(&run.name.to_string()));
+        self.end_outdated();
+        self.reconcile()
+    }
+
+    /// Ends the tables that the newest settings change or remove.
+    fn end_outdated(&self) {
+        if self.pending.is_none() && !self.has_reloaded {
+            return;
         }
+        let new = self.pending.as_ref().map_or(&self.process.config, |pending| &pending.config);
+        let routes = self.process.router.routes_under(new);
+        let topics: Vec<Arc<str>> = self.process.view().topics.keys().cloned().collect();
+        let mut groups = self.launcher.groups.clone();
+        groups.retain(|topic, group| !is_same_group(&group.process.config, new, topic, &topics));
+        self.launcher.end(|run| {
+            let own = run.topics();
+            routes.get(&run.name) != Some(&own)
+                || !is_same_table(&run.process.config, new, &run.name, &own)
+                || run.group.as_ref().is_some_and(|group| groups.contains_key(group))
+        });
+    }
+
+    /// Ends the tables that are to pause, and starts those that should run and do not.
+    fn reconcile(&mut self) -> Result<()> {
+        if self.process.shutdown.is_cancelled() {
+            return Ok(());
+        }
+        let asked = self.controls.map(|controls| controls.paused.borrow().clone()).unwrap_or_default();
+        self.launcher.end(|run| asked.contains(&run.name));
+        for name in self.launcher.take_ended() {
+            tracing::info!(table = %name, "table {name}: it has ended, for new settings or a pause");
+            self.process.states.remove(&name);
+        }
+        if self.pending.is_some() && self.launcher.is_ending_any() {
+            return Ok(());
+        }
+        if let Some(reloaded) = self.pending.take() {
+            self.switch_to(reloaded)?;
+        }
+        let process = &self.process;
+        let mut tables: TableGroups =
+            process.router.tables().into_iter().map(|name| (name.clone(), process.group_of(&name))).collect();
+        if let Some(controls) = self.controls {
+            controls.set_tables(tables.clone());
+        }
+        let groups: BTreeSet<Arc<str>> = asked.iter().filter_map(|name| tables.get(name)?.clone()).collect();
+        let held = tables.extract_if(.., |name, group| {
+            asked.contains(name) || group.as_ref().is_some_and(|group| groups.contains(group))
+        });
+        let paused: BTreeSet<TableName> = held.map(|(name, _)| name).filter(|name| !self.launcher.has(name)).collect();
+        for name in paused.difference(&self.paused) {
+            process.states.pause(name);
+        }
+        for name in self.paused.difference(&paused) {
+            process.states.remove(name);
+        }
+        self.paused = paused;
+        self.launcher.start(process, &self.clients, &tables);
+        Ok(())
+    }
+
+    /// The tables that go on keep the old clients, whose settings are the same for them.
+    fn switch_to(&mut self, Reloaded { config, awaited }: Reloaded) -> Result<()> {
+        warn_of_awaited(&awaited);
+        let old = &self.clients.ingest;
+        let ingest = IngestServices {
+            catalog: old.catalog.clone(),
+            registry: config.registry.as_ref().map(Registry::new).transpose()?,
+            dead_letters: DeadLetters::new(&config, &old.catalog)?,
+            has_new_dead_letters: old.has_new_dead_letters.clone(),
+            exclusions: ExclusionCheck::new(&config, self.process.source.clone(), awaited, true)?,
+            previous_sink: old.previous_sink.clone(),
+            limit: None,
+            records: old.records.clone(),
+        };
+        self.clients = clients_of(ingest, &config);
+        let (view, process) = (self.process.view(), &mut self.process);
+        process.router.reroute(&config);
+        process.router.add(&config, view.topics.keys().filter(|topic| config.wants(topic)), Vec::new());
+        process.source.select_topics(config.clone());
+        process.config = config;
+        self.has_reloaded = true;
+        Ok(())
     }
 }
 

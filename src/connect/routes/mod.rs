@@ -1,8 +1,9 @@
-//! Kafka Connect's REST routes. docs/api.md lists them.
+//! Kafka Connect's REST routes, and two that pause and resume a table. docs/api.md lists them.
 
 mod connectors;
 mod editing;
 mod plugins;
+mod tables;
 
 use std::sync::Arc;
 
@@ -29,6 +30,8 @@ pub fn connect_routes() -> Vec<(&'static str, MethodRouter<Arc<Worker>>)> {
             "/connectors/{name}/offsets",
             get(connectors::offsets).patch(connectors::alter_offsets).delete(connectors::alter_offsets),
         ),
+        ("/tables/{name}/pause", put(tables::pause)),
+        ("/tables/{name}/resume", put(tables::resume)),
         ("/connector-plugins", get(plugins::list)),
         ("/connector-plugins/{plugin}/config", get(plugins::keys)),
         ("/connector-plugins/{plugin}/config/validate", put(plugins::validate)),

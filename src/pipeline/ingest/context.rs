@@ -29,7 +29,7 @@ pub struct IngestServices {
     /// Nothing is read from these offsets on.
     pub limit: Option<Offsets>,
     /// How many were read, for the progress line.
-    pub records: AtomicU64,
+    pub records: Arc<AtomicU64>,
 }
 
 pub struct IngestContext {

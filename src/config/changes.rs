@@ -1,0 +1,110 @@
+//! What differs between two versions of the settings, and what it takes to go from one to the other. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use toml::{Table, Value};
+
+use super::naming::TableName;
+use super::secrets::secrets_in;
+
+/// The sections that every table's settings begin with.
+const SHARED_SECTIONS: [&str; 5] = ["defaults", "maintenance", "changelog", "history", "types"];
+/// Outside those and `[tables]`, what only tables use.
+const OF_TABLES: [&str; 4] = ["kafka.topics", "kafka.topics_regex", "kafka.exclude_topics_regex", "commit.interval"];
+/// What only the clients use, which all tables share.
+const OF_CLIENTS: [&str; 5] = ["kafka.properties", "catalog.properties", "schema_registry", "mirrors", "errors"];
+
+/// The settings as they were given, with their references filled in. It holds secrets.
+pub struct Written {
+    shared: [Option<Value>; 5],
+    tables: BTreeMap<TableName, Table>,
+    /// All others, by their dotted paths.
+    others: BTreeMap<String, Value>,
+}
+
+/// The names of changed settings that ending and starting single tables does not apply.
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    /// These take new clients.
+    pub of_clients: Vec<String>,
+    /// These take a new process, and no table depends on them.
+    pub of_api: Vec<String>,
+    /// These take a new process.
+    pub of_process: Vec<String>,
+}
+
+impl Written {
+    pub fn new(mut root: Table, tables: BTreeMap<TableName, Table>) -> Self {
+        root.remove("tables");
+        let shared = SHARED_SECTIONS.map(|section| root.remove(section));
+        let (mut pending, mut others) = (Vec::from_iter(root), BTreeMap::new());
+        while let Some((path, value)) = pending.pop() {
+            if let Value::Table(inner) = value {
+                pending.extend(inner.into_iter().map(|(key, value)| (format!("{path}.{key}"), value)));
+            } else {
+                others.insert(path, value);
+            }
+        }
+        Self { shared, tables, others }
+    }
+
+    pub fn has_same_table(&self, new: &Self, table: &TableName) -> bool {
+        self.shared == new.shared
+            && self.tables.get(table) == new.tables.get(table)
+            && self.others.get("commit.interval") == new.others.get("commit.interval")
+    }
+
+    pub fn changes_to(&self, new: &Self) -> Changes {
+        let mut changes = Changes::default();
+        for path in self.others.keys().chain(new.others.keys()).collect::<BTreeSet<_>>() {
+            let (before, after) = (self.others.get(path), new.others.get(path));
+            if before == after || OF_TABLES.contains(&path.as_str()) {
+                continue;
+            }
+            let is_under = |section: &str| path == section || path.starts_with(&format!("{section}."));
+            let is_new_password =
+                path == "catalog.uri" && without_secrets(path, before) == without_secrets(path, after);
+            if is_new_password || OF_CLIENTS.into_iter().any(is_under) {
+                changes.of_clients.push(path.clone());
+            } else if is_under("api") && path != "api.config_topic" {
+                changes.of_api.push(path.clone());
+            } else {
+                changes.of_process.push(path.clone());
+            }
+        }
+        changes
+    }
+}
+
+fn without_secrets(path: &str, value: Option<&Value>) -> Option<String> {
+    let text = value?.as_str()?;
+    let secrets = secrets_in(path, text);
+    Some(secrets.iter().fold(text.to_owned(), |text, secret| {
+        text.replace(&format!(":{secret}@"), ":@").replace(&format!("={secret}"), "=")
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changes(before: &str, after: &str) -> [String; 3] {
+        let written = |text: &str| Written::new(text.parse().unwrap(), BTreeMap::new());
+        let Changes { of_clients, of_api, of_process } = written(before).changes_to(&written(after));
+        [of_clients, of_api, of_process].map(|names| names.join(" "))
+    }
+
+    #[test]
+    fn each_setting_takes_no_more_than_it_needs() {
+        let uri = "catalog.uri = 'postgres://me:lake@db/lake'";
+        for (before, after, expected) in [
+            ("kafka.topics = ['a']", "kafka.topics = ['b']\ndefaults.mode = 'append'", ["", "", ""]),
+            ("", "kafka.properties.'sasl.password' = 'x'", ["kafka.properties.sasl.password", "", ""]),
+            (uri, "catalog.uri = 'postgres://me:new@db/lake'", ["catalog.uri", "", ""]),
+            (uri, "catalog.uri = 'postgres://me:lake@other/lake'", ["", "", "catalog.uri"]),
+            ("memory.limit = '1GiB'", "api.token = 'x'", ["", "api.token", "memory.limit"]),
+        ] {
+            assert_eq!(changes(before, after), expected, "{after}");
+        }
+    }
+}
