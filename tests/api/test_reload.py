@@ -172,7 +172,9 @@ def test_a_rotated_secret_is_read_again_without_the_api(feed, frazil, registry, 
     feed.encoder = Encoder("avro", registry)
     feed.send(feed.orders.snapshot(10))
     worker = frazil.start("--listen", "off")
-    worker.wait_until(lambda: "is stuck" in worker.output(), "the refusal")
+    worker.wait_until(lambda: len(registry.requests) >= 4, "several refusals")
+    assert "is stuck" in worker.output()
+    assert "working again" not in worker.output()
 
     secret.write_text("second-secret\n")
     worker.wait_until(lambda: feed.stored() == feed.ends(), "the new secret", 30)

@@ -23,6 +23,8 @@ struct Flush {
     found_names: BTreeSet<String>,
     /// Prepared for an earlier flush.
     waiting: Vec<ChangeBatch>,
+    /// Reading has failed, so to store what came before does not show that the table works.
+    precedes_failure: bool,
 }
 
 impl Flush {
@@ -81,7 +83,9 @@ impl Flush {
         }
         self.coordinator.release_history(context.run.process.snapshot_bytes());
         drop(writing);
-        context.run.process.states.working(&context.run.name, Activity::Ingest);
+        if !self.precedes_failure {
+            context.run.process.states.working(&context.run.name, Activity::Ingest);
+        }
         let cached = match &mut flushed {
             Flushed::Fenced => return Ok(flushed),
             Flushed::Waiting(_) => return Ok(prepared.refusal.map_or(flushed, Flushed::Refused)),
@@ -125,7 +129,7 @@ impl Ingest<'_> {
         let moved = self.spans.values().any(|span| span.from != span.to);
         if self.is_control() || (!moved && batches.is_empty() && self.waiting.is_empty()) {
             // The commit that failed last may have landed after all, and left nothing to do.
-            if context.run.lag() == 0 {
+            if context.run.lag() == 0 && self.refusal.is_none() {
                 process.states.working(&context.run.name, Activity::Ingest);
             }
             return Ok(true);
@@ -140,6 +144,7 @@ impl Ingest<'_> {
         let found_names = self.context.services.exclusions.check(&storing, &process.view().topics).await?;
         let mut flush = Flush {
             found_names,
+            precedes_failure: self.refusal.is_some(),
             waiting: std::mem::take(&mut self.waiting),
             context: context.clone(),
             coordinator: self.coordinator.clone(),
