@@ -10,8 +10,8 @@ use crate::observe::metrics::resident_bytes;
 use crate::query::GroupStatus;
 
 const CONNECTOR_STATES: [&str; 5] = ["unassigned", "running", "paused", "stopped", "failed"];
-const TABLE_STATES: [(&str, Health); 3] =
-    [("running", Health::Running), ("stuck", Health::Stuck), ("stopped", Health::Stopped)];
+const TABLE_STATES: [(&str, Health); 4] =
+    [("running", Health::Running), ("stuck", Health::Stuck), ("stopped", Health::Stopped), ("paused", Health::Paused)];
 
 pub fn render(statuses: &[ConnectorStatus], is_ready: bool) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
@@ -36,6 +36,8 @@ fn of_connector(status: &ConnectorStatus) {
     let connector = ("connector", status.name.as_str());
     let limit = (status.observed.memory_limit > 0).then_some(status.observed.memory_limit as u64);
     set("frazil_memory_limit_bytes", "The connector's memory.limit.", &[connector], limit);
+    let has_failed = Some(u64::from(status.reload_error.is_some()));
+    set("frazil_config_reload_failed", "1 while the settings in the file are not in force.", &[connector], has_failed);
     for state in CONNECTOR_STATES {
         let is_so = Some(u64::from(status.state().eq_ignore_ascii_case(state)));
         set(

@@ -14,6 +14,7 @@ mod demo;
 pub mod floor;
 mod history;
 mod output;
+mod reload;
 mod run;
 mod scan;
 mod serve;
@@ -76,17 +77,8 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
     let config = || common.config(&Job::default());
     match command {
         Command::Demo => demo::demo(&common, run::on_signal()?).await,
-        Command::Run { job, until_idle, .. } => {
-            let (dump, shutdown) = (job.flags.from_file.as_deref(), run::on_signal()?);
-            let config = common.config(&job)?;
-            allocator::fit_to(config.memory_limit);
-            run::run_with_api(config, dump, until_idle, shutdown.clone()).await?;
-            if shutdown.is_cancelled() && (until_idle || dump.is_some()) {
-                return Err(Error::stop("interrupted before the end; the next run goes on from what is stored"));
-            }
-            Ok(())
-        }
-        Command::Serve { brokers, .. } => serve::serve(&common, brokers, run::on_signal()?).await,
+        Command::Run { job, until_idle, .. } => run::run(common, job, until_idle).await,
+        Command::Serve { brokers, .. } => serve::serve(common, brokers, run::on_signal()?).await,
         Command::Check { job } => {
             run_checks(common.config(&job)?, job.flags.from_file.as_deref(), admin::printed_findings()).await
         }

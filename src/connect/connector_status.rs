@@ -37,6 +37,8 @@ pub struct ConnectorStatus {
     pub observed: Observation,
     /// Tables that are in trouble before they exist.
     pub not_created: Vec<Report>,
+    /// Why its settings are not those in its file.
+    pub reload_error: Option<String>,
     is_starting: bool,
 }
 
@@ -55,7 +57,7 @@ impl ConnectorStatus {
             }
         }
         reports.retain(|report| report.error.is_some());
-        Self { name: name.to_owned(), phase, observed, not_created: reports, is_starting }
+        Self { name: name.to_owned(), phase, observed, not_created: reports, reload_error: None, is_starting }
     }
 
     /// Each table's name, state and error, whether or not it exists yet.

@@ -35,6 +35,7 @@ pub struct KafkaSource {
 enum MemberCommand {
     Acknowledge(Offsets),
     PinStart(Offsets),
+    SelectTopics(Arc<Config>),
     Close,
 }
 
@@ -136,6 +137,10 @@ impl GroupMember {
                     }
                 }
                 Ok(MemberCommand::PinStart(offsets)) => self.unsent[1].raise_to(&offsets),
+                Ok(MemberCommand::SelectTopics(config)) => {
+                    self.config = config;
+                    self.refresh(true);
+                }
                 Ok(MemberCommand::Close) | Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {}
             }
@@ -221,6 +226,10 @@ impl Source for KafkaSource {
             "{at} has an open transaction, which holds back its records up to offset {end}; try again once its producer \
              has ended it"
         )))
+    }
+
+    fn select_topics(&self, config: Arc<Config>) {
+        let _ = self.notes.send(MemberCommand::SelectTopics(config));
     }
 
     fn view(&self) -> watch::Receiver<Arc<View>> {

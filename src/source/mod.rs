@@ -41,7 +41,7 @@ pub use self::registry::Registry;
 pub use self::signal::request_snapshots;
 pub use self::view::{Topic, Topics, View};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
-use crate::config::Start;
+use crate::config::{Config, Start};
 use crate::error::{Error, Result};
 
 /// A sample ends at this size, however many records were asked for.
@@ -60,6 +60,8 @@ pub trait Source: Sampler {
     fn held_back(&self, _topics: &BTreeSet<Arc<str>>) -> Option<Error> {
         None
     }
+    /// From now on the view has the topics that these settings ask for. A dump's never change.
+    fn select_topics(&self, _config: Arc<Config>) {}
     fn view(&self) -> watch::Receiver<Arc<View>>;
     /// Sends a partition's records to `outbox`, from an offset or from the earliest. It replaces any earlier request
     /// for that outbox.

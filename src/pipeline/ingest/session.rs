@@ -101,7 +101,7 @@ impl<'a> Ingest<'a> {
         }
         loop {
             // What came before a bad record is stored, so the table stops exactly there.
-            if let Some(refusal) = self.refusal.take() {
+            if let Some(refusal) = self.refusal.clone() {
                 return if self.flush().await? { Err(refusal) } else { Ok(End::Restart) };
             }
             let is_read = self.has_read_targets();
