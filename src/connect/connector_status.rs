@@ -48,6 +48,8 @@ pub struct ConnectorStatus {
     pub not_created: Vec<Report>,
     /// Each table's counted warnings in this run.
     pub warnings: BTreeMap<String, BTreeMap<String, u64>>,
+    /// Why its settings are not those in its file.
+    pub reload_error: Option<String>,
     is_starting: bool,
 }
 
@@ -71,7 +73,7 @@ impl ConnectorStatus {
             table.state = reports.iter().find(|report| report.table == table.name).map(|report| report.state);
         }
         reports.retain(|report| report.error.is_some());
-        Self { name: name.to_owned(), phase, observed, not_created: reports, warnings, is_starting }
+        Self { name: name.to_owned(), phase, observed, not_created: reports, warnings, reload_error: None, is_starting }
     }
 
     /// Each table's name, state and error, whether or not it exists yet.
