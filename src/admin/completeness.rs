@@ -8,6 +8,9 @@ use crate::error::Result;
 use crate::source::{Topic, View};
 use crate::table::{Selection, Table, profile};
 
+/// The table property with the epoch that a fold of the topics' whole history began.
+pub const WHOLE_EPOCH: &str = "frazil.whole-epoch";
+
 /// What the topics hold of a table's past.
 pub struct Held {
     pub whole_history: bool,
@@ -16,6 +19,8 @@ pub struct Held {
     pub may_be_compacted: bool,
     /// Whether the new fold met a TOAST placeholder with no earlier value.
     pub lacks_values: bool,
+    /// Whether records are bad, in a topic that has lost its start. They may be rows of the snapshot.
+    pub may_lack_snapshot_rows: bool,
 }
 
 impl Held {
@@ -30,6 +35,11 @@ impl Held {
             Some(
                 "the topic does not hold a complete snapshot of the source, so a rebuild would lose rows. Have Debezium \
                  take a new snapshot and then rebuild, or pass --accept-loss",
+            )
+        } else if self.may_lack_snapshot_rows {
+            Some(
+                "its topic has lost its start, and some records are still dead letters. They may be rows of the snapshot, \
+                 which a rebuild would lose. Mend what `frazil dead-letters list` shows, or pass --accept-loss",
             )
         } else if self.may_be_compacted && self.lacks_values {
             Some(
@@ -50,7 +60,8 @@ pub fn holds_whole_history(main: &Table, view: &View) -> Result<bool> {
         let is_its_own = topic.id.is_some() && state.topic_ids.get(name) == topic.id.as_ref();
         (is_its_own || main.head().is_none()) && topic.partitions.values().all(|held| held.start == 0)
     };
-    Ok(began_empty(main)? && view.topics.iter().all(is_same))
+    let was_refolded = main.property::<u32>(WHOLE_EPOCH) == Some(state.epoch);
+    Ok((began_empty(main)? || was_refolded) && view.topics.iter().all(is_same))
 }
 
 pub fn began_empty(main: &Table) -> Result<bool> {

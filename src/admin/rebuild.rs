@@ -1,6 +1,6 @@
 //! Folds a table's topics again from their earliest offsets, and swaps the result in with one commit.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use iceberg::spec::Schema;
@@ -8,13 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
 use super::forget::{check_can_forget, forget_unmasked};
+use super::letters::remove_rebuilt;
 use super::refold::Refold;
-use super::swap::{Swap, key_property, write_rows};
+use super::swap::{Swap, key_property, write_patched, write_rows};
 use super::target::find_table_to_rewrite;
-use crate::change::{Cause, Offsets};
+use crate::change::{Cause, Key, Offsets};
 use crate::config::{Config, Mode, Rules};
 use crate::coordinator::{exclusion, shaping};
-use crate::dead_letters::DeadLetters;
+use crate::dead_letters::{DeadLetters, Failures};
 use crate::error::{Error, Result};
 use crate::maintain::Work;
 use crate::observe::TableStates;
@@ -29,6 +30,13 @@ pub struct RebuildRequest<'a> {
     pub dump: Option<&'a Path>,
     pub accept_loss: bool,
     pub shutdown: CancellationToken,
+}
+
+pub struct Rebuilt {
+    pub table: Table,
+    pub rows: u64,
+    /// How many records are still dead letters, so that the table lacks their changes.
+    pub bad_records: usize,
 }
 
 pub enum Refolded {
@@ -50,7 +58,9 @@ pub struct Rebuilding {
     pub outdated: Vec<String>,
     /// The table's at the start. An erasure raises it.
     generation: u32,
-    dead_letters: Option<DeadLetters>,
+    pub dead_letters: Option<DeadLetters>,
+    /// The bad records that the fold has met.
+    pub failures: Failures,
 }
 
 impl Rebuilding {
@@ -72,7 +82,8 @@ impl Rebuilding {
         if transform::has_new_mask(&outdated, &transform::record(main.settings())?) {
             check_can_forget(&main).map_err(|error| error.at(format_args!("{} is unchanged", main.name)))?;
         }
-        Ok(Self { main, profile, rules, exclusions: exclusions.properties, outdated, generation, dead_letters })
+        let (exclusions, failures) = (exclusions.properties, Failures::new());
+        Ok(Self { main, profile, rules, exclusions, outdated, generation, dead_letters, failures })
     }
 
     /// The copy follows the rules of the start. It could bring back a column that has been purged since.
@@ -100,6 +111,36 @@ impl Rebuilding {
         Ok((files.into_iter().map(|new| NewFile { generation: self.generation, ..new }).collect(), schema))
     }
 
+    /// Like `write_rows`, for the rows of `base` with only `keys` taken from the copy.
+    pub async fn write_patched(
+        &mut self,
+        config: &Config,
+        base: &Table,
+        copy: &Table,
+        keys: &HashSet<Key>,
+    ) -> Result<Vec<NewFile>> {
+        self.check_rules().await?;
+        let patched = (self.profile.key.as_slice(), keys);
+        let files = write_patched(&mut self.main, base, copy, patched, config.memory_limit / 16).await?;
+        Ok(files.into_iter().map(|new| NewFile { generation: self.generation, ..new }).collect())
+    }
+
+    /// Writes all of the copy's rows, to take the place of the table's.
+    pub async fn swap_for(&mut self, config: &Config, copy: &Table, view: &View) -> Result<Swap> {
+        let has_whole_history = holds_whole_history(&self.main, view).unwrap_or(false);
+        self.check_rules().await?;
+        let (files, schema) = self.write_rows(config, copy).await?;
+        Ok(Swap {
+            files,
+            schema,
+            state: Self::state_of(copy, view).await?,
+            written_with: vec![self.main.schema().clone()],
+            properties: HashMap::from_iter(key_property(copy).map(|key| (profile::KEY.to_owned(), key.clone()))),
+            planned_in: None,
+            has_whole_history,
+        })
+    }
+
     /// Folds the topics into a new copy of the table, and judges whether that has all of its rows.
     pub async fn fold(
         &mut self,
@@ -115,7 +156,8 @@ impl Rebuilding {
         let may_be_compacted = input.may_be_compacted().await?;
         // All shards meet the same bad records.
         let is_first = copy.settings().shard.as_ref().is_none_or(|own| own.shard.is_first());
-        refold.fold_source(&mut copy, input, limit, self.dead_letters.take_if(|_| is_first), &request.shutdown).await?;
+        let dead_letters = self.dead_letters.take_if(|_| is_first);
+        self.failures = refold.fold_source(&mut copy, input, limit, dead_letters, &request.shutdown).await?;
         // A copy never waits, and counts what the topic leaves undecided.
         let mut undecided = copy.state()?.losses;
         let was_answered = |cause: Cause| {
@@ -130,6 +172,7 @@ impl Rebuilding {
             // A table that was never written has nothing to lose to compaction.
             may_be_compacted: may_be_compacted && main.head().is_some(),
             lacks_values: copy.state()?.losses.contains_key(&Cause::UnavailableValue),
+            may_lack_snapshot_rows: !self.failures.is_empty() && view.all_starts().iter().any(|(_, start)| start > 0),
         };
         let keeps_history = profile.mode == Mode::Append || profile.keeps_versions || main.settings().soft_deletes;
         if let Some(loss) = held.loss(keeps_history).filter(|_| !request.accept_loss) {
@@ -186,8 +229,7 @@ impl Rebuilding {
     }
 }
 
-/// Returns the table, and how many rows it has now.
-pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Result<(Table, u64)> {
+pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Result<Rebuilt> {
     let mut own = Rebuilding::open(config, request.table).await?;
     let refold = Refold::new(config, &own.main, &own.profile).await?;
     let (input, view) = refold.open_source(request.dump).await?;
@@ -195,15 +237,12 @@ pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Res
         Refolded::Accepted(copy) => copy,
         Refolded::Refused(refusal) => return Err(refusal),
     };
-    own.check_rules().await?;
-    let (files, schema) = own.write_rows(config, &copy).await?;
-    let swap = Swap {
-        files,
-        schema,
-        state: Rebuilding::state_of(&copy, &view).await?,
-        written_with: vec![own.main.schema().clone()],
-        properties: HashMap::from_iter(key_property(&copy).map(|key| (profile::KEY.to_owned(), key.clone()))),
-        planned_in: None,
-    };
-    own.commit(config, swap).await
+    let swap = own.swap_for(config, &copy, &view).await?;
+    let (until, failures) = (swap.state.offsets.clone(), std::mem::take(&mut own.failures));
+    let (table, rows) = own.commit(config, swap).await?;
+    // Where no loss was accepted, a snapshot has replaced the changes that Kafka no longer has.
+    let from = if request.accept_loss { view.all_starts() } else { Offsets::default() };
+    let removed = remove_rebuilt(config, &table, (&from, &until), &failures).await;
+    removed.map_err(|error| error.at(format_args!("{} is rebuilt, but its dead letters all stay", table.name)))?;
+    Ok(Rebuilt { table, rows, bad_records: failures.len() })
 }

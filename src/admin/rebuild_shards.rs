@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::first_load::create_if_missing;
-use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
+use super::rebuild::{RebuildRequest, Rebuilding, Rebuilt, Refolded};
 use super::refold::{Refold, check_can_split, row_shard};
 use super::swap::{Swap, epoch_of, key_property};
 use super::verify::missing_files;
@@ -152,7 +152,8 @@ pub async fn rebuild_shard(
         // They may hold a column that was purged meanwhile.
         Err(error) => return own.main.delete_files(files.paths().chain(paths).collect()).await.and(Err(error)),
     };
-    stored.add(&Part { plan: plan.id, shard: shard.index, files, schema_id, state }).await?;
+    let bad_records = own.failures.len();
+    stored.add(&Part { plan: plan.id, shard: shard.index, files, schema_id, state, bad_records }).await?;
     Ok((own.main, Some(rows)))
 }
 
@@ -182,8 +183,7 @@ fn merged(states: impl Iterator<Item = State>, cut: &Offsets) -> State {
     all
 }
 
-/// Returns the table, and how many rows it has now.
-pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)> {
+pub async fn finish_rebuild(config: &Config, name: &str) -> Result<Rebuilt> {
     let own = Rebuilding::open(config, name).await?;
     let (main, stored) = (&own.main, Rebuild::load(&own.main).await?);
     let refusal = |why: String| Error::stop(format!("{} is unchanged: {why}", main.name));
@@ -218,17 +218,19 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<(Table, u64)>
         stored.replace(None).await?;
         return Err(refusal(format!("{problem}; run all shards again")));
     }
+    // All shards meet the same bad records.
+    let bad_records = stored.parts.values().map(|part| part.bad_records).max().unwrap_or(0);
     let state =
         State { topic_ids: plan.topic_ids, ..merged(stored.parts.values().map(|own| own.state.clone()), &plan.cut) };
     // A running sink may change the key before the commit, which must then restore the one that the shards folded by.
     let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
-    let rebuilt = own
-        .commit(config, Swap { files, state, written_with, schema: None, properties, planned_in: Some(plan.epoch) })
-        .await?;
+    let planned_in = Some(plan.epoch);
+    let swap = Swap { files, state, written_with, schema: None, properties, planned_in, has_whole_history: false };
+    let (table, rows) = own.commit(config, swap).await?;
     // The table's new epoch has ended the plan already, and what is left of it is orphans.
     let manifests = stored.parts.values().flat_map(|part| part.files.paths()).collect();
     if stored.replace(None).await.is_ok() {
-        let _ = rebuilt.0.delete_files(manifests).await;
+        let _ = table.delete_files(manifests).await;
     }
-    Ok(rebuilt)
+    Ok(Rebuilt { table, rows, bad_records })
 }

@@ -10,9 +10,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::catalog::{self, Access};
 use crate::change::{Column, ColumnType, Offsets, RowShard, Shard};
-use crate::config::{Config, DeleteFormat, Mode, TableName, TableSettings, nearest};
+use crate::config::{
+    Config, DeadLetterTarget, DeleteFormat, INTERNAL_NAMESPACE, Mode, TableName, TableSettings, nearest,
+};
 use crate::coordinator::setup::new_table;
-use crate::dead_letters::DeadLetters;
+use crate::dead_letters::{DeadLetters, Failures};
 use crate::error::{Error, Result};
 use crate::materialize::answers::ANSWERS;
 use crate::materialize::{Identity, IndexBudget, Materializer, identity};
@@ -107,6 +109,12 @@ impl Refold {
         Arc::make_mut(&mut self.config).tables.insert(table.clone(), Arc::new(settings));
     }
 
+    /// Bad records will not stop the fold, whatever `errors.tolerance` is by now.
+    pub fn tolerate_bad_records(&mut self) {
+        let target = DeadLetterTarget::Table(TableName::new(INTERNAL_NAMESPACE, "dead_letters"));
+        Arc::make_mut(&mut self.config).dead_letters = Some(target);
+    }
+
     /// An empty table with the columns and key of `main`, which begins at `origin`. The columns in `untyped` take
     /// their types from its records.
     pub async fn create(
@@ -146,7 +154,7 @@ impl Refold {
         Ok((input, view))
     }
 
-    /// Without `dead_letters`, bad records go to a table that ends with the copy.
+    /// Returns the bad records. Without `dead_letters`, they go to a table that ends with the copy.
     pub async fn fold_source(
         &self,
         table: &mut Table,
@@ -154,10 +162,12 @@ impl Refold {
         limit: Option<Offsets>,
         dead_letters: Option<DeadLetters>,
         shutdown: &CancellationToken,
-    ) -> Result<()> {
+    ) -> Result<Failures> {
         let (config, catalog) = (self.config.clone(), table.catalog().clone());
+        let noted = Arc::new(tokio::sync::Mutex::new(Failures::new()));
+        let dead_letters = dead_letters.or(DeadLetters::new(&config, &catalog)?).map(|own| own.noting_in(&noted));
         let folded = Pipeline {
-            dead_letters: dead_letters.or(DeadLetters::new(&config, &catalog)?),
+            dead_letters,
             previous_sink: None,
             awaited: Vec::new(),
             config,
@@ -172,10 +182,11 @@ impl Refold {
         .await;
         folded.and(input.close().await)?;
         if shutdown.is_cancelled() {
-            Err(Error::stop("interrupted; the table is unchanged"))
-        } else {
-            table.refresh().await
+            return Err(Error::stop("interrupted; the table is unchanged"));
         }
+        table.refresh().await?;
+        let failures = std::mem::take(&mut *noted.lock().await);
+        Ok(failures)
     }
 
     pub async fn fold_changelog(

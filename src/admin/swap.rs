@@ -1,14 +1,17 @@
 //! Writes a refolded copy's rows as files of the main table, and swaps such files in with one commit.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use arrow::array::{ArrayRef, BooleanArray};
 use async_trait::async_trait;
 use iceberg::spec::{Schema, SchemaRef};
 
+use super::completeness::WHOLE_EPOCH;
 use crate::change::schema::columns_of;
-use crate::change::{ColumnType, conform};
+use crate::change::{Column, ColumnType, Key, conform};
 use crate::error::{Error, Result};
+use crate::materialize::identity;
 use crate::table::evolve::{Evolution, without_ids};
 use crate::table::profile::Profile;
 use crate::table::state::State;
@@ -68,6 +71,64 @@ fn reshaped_schema(main: &Table, copy: &Table, reshaped: &BTreeSet<String>) -> R
     main.schema_for(&Evolution { columns, ..Evolution::default() }, settings, &is_nullable)
 }
 
+/// Writes the live rows of `from` with the columns `own`, as far as `select` returns them.
+async fn copy_rows(
+    writer: &mut TableWriter,
+    from: &Table,
+    own: &[Column],
+    run_bytes: usize,
+    select: impl Fn(Vec<ArrayRef>) -> Result<Vec<ArrayRef>>,
+) -> Result<()> {
+    let (columns, mut run) = (from.columns()?, Vec::<Vec<ArrayRef>>::new());
+    for file in LiveRows::load(from, &from.contents().await?).await?.files.values() {
+        let mut reader = file.open(from, &columns).await?;
+        while let Some(arrays) = reader.next().await? {
+            let selected = select(conform(&columns, &arrays, own, arrays[0].len())?)?;
+            if selected.iter().any(|array| !array.is_empty()) {
+                run.push(selected);
+            }
+            if !run.is_empty()
+                && run.iter().flatten().map(|array| array.get_buffer_memory_size()).sum::<usize>() >= run_bytes
+            {
+                writer.write(&rewrite::join(&std::mem::take(&mut run))?, &[]).await?;
+            }
+        }
+    }
+    if !run.is_empty() {
+        writer.write(&rewrite::join(&run)?, &[]).await?;
+    }
+    Ok(())
+}
+
+/// Writes the rows of `base`, an earlier state of `main`, but for `keys`, which take the copy's rows.
+pub async fn write_patched(
+    main: &mut Table,
+    base: &Table,
+    copy: &Table,
+    (key, keys): (&[String], &HashSet<Key>),
+    run_bytes: usize,
+) -> Result<Vec<NewFile>> {
+    widen(main, copy, &BTreeSet::new()).await?;
+    let own = main.columns()?;
+    // Columns are matched by name, so one that was renamed meanwhile would lose its values.
+    if !base.columns()?.iter().all(|old| own.iter().any(|new| new.name == old.name && new.id == old.id)) {
+        return Err(columns_changed());
+    }
+    let identity = identity(&own, key, main.settings());
+    let mut writer = TableWriter::new(main, main.schema().clone(), false)?;
+    for (from, is_copy) in [(base, false), (copy, true)] {
+        let select = |arrays: Vec<ArrayRef>| -> Result<Vec<ArrayRef>> {
+            let taken: BooleanArray =
+                identity.hash_row(&arrays).iter().map(|hash| Some(keys.contains(hash) == is_copy)).collect();
+            let kept: Vec<ArrayRef> =
+                arrays.iter().map(|array| arrow::compute::filter(array, &taken)).collect::<Result<_, _>>()?;
+            Ok(kept)
+        };
+        copy_rows(&mut writer, from, &own, run_bytes, select).await?;
+    }
+    writer.into_files().await
+}
+
 /// The files have the schema that `main` has afterwards, or else the one that is returned, to be committed with them.
 pub async fn write_rows(
     main: &mut Table,
@@ -78,20 +139,9 @@ pub async fn write_rows(
     widen(main, copy, reshaped).await?;
     let new_schema = (!reshaped.is_empty()).then(|| reshaped_schema(main, copy, reshaped)).transpose()?;
     let schema = new_schema.clone().map_or_else(|| main.schema().clone(), Arc::new);
-    let (columns, own) = (copy.columns()?, columns_of(&schema)?);
-    let (mut writer, mut run) = (TableWriter::new(main, schema, false)?, Vec::new());
-    for file in LiveRows::load(copy, &copy.contents().await?).await?.files.values() {
-        let mut reader = file.open(copy, &columns).await?;
-        while let Some(arrays) = reader.next().await? {
-            run.push(conform(&columns, &arrays, &own, arrays[0].len())?);
-            if run.iter().flatten().map(|array| array.get_buffer_memory_size()).sum::<usize>() >= run_bytes {
-                writer.write(&rewrite::join(&std::mem::take(&mut run))?, &[]).await?;
-            }
-        }
-    }
-    if !run.is_empty() {
-        writer.write(&rewrite::join(&run)?, &[]).await?;
-    }
+    let own = columns_of(&schema)?;
+    let mut writer = TableWriter::new(main, schema, false)?;
+    copy_rows(&mut writer, copy, &own, run_bytes, Ok).await?;
     Ok((writer.into_files().await?, new_schema))
 }
 
@@ -103,8 +153,11 @@ pub struct Swap {
     /// One that takes effect with the files. It was made from the first of `written_with`.
     pub schema: Option<Schema>,
     pub properties: HashMap<String, String>,
-    /// For files that shards wrote: the epoch of their plan. Another process may commit them too, and only one must.
+    /// The epoch that the table must still have. Another process may commit the files of shards too, and only one must.
+    /// A replay must not undo another, whose letters are gone by now.
     pub planned_in: Option<u32>,
+    /// Whether the rows are a fold of all that the table's topics ever had.
+    pub has_whole_history: bool,
 }
 
 #[async_trait]
@@ -120,6 +173,12 @@ impl Writer for Swap {
         // A new epoch tells running workers that their offsets, and the changelog, no longer count.
         let epoch = epoch_of(main).max(changelog::load(main).await?.as_ref().map_or(0, epoch_of)) + 1;
         let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
+        let mut properties = self.properties.clone();
+        // After a rollback an epoch's number is used again, so an earlier entry must not stay.
+        if self.has_whole_history || main.metadata().properties().contains_key(WHOLE_EPOCH) {
+            let value = if self.has_whole_history { epoch.to_string() } else { "none".to_owned() };
+            properties.insert(WHOLE_EPOCH.to_owned(), value);
+        }
         let removed = main.contents().await?.files().cloned().collect();
         Ok(Some(
             Edit {
@@ -127,7 +186,7 @@ impl Writer for Swap {
                 removed,
                 state,
                 schema: self.schema.clone(),
-                properties: self.properties.clone(),
+                properties,
                 ..Edit::default()
             }
             .into(),

@@ -5,15 +5,18 @@
 //! it again. For a table that leaves columns out or masks them, no key, value or header is stored.
 
 mod records;
+mod stored;
 mod table;
 mod topic;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rdkafka::producer::BaseProducer;
 use tokio::sync::Mutex;
 
 pub use self::records::BadRecords;
+pub use self::stored::{DeadLetter, Place, read_stored, remove_stored};
 use self::table::append;
 use self::topic::produce;
 use crate::catalog::Catalog;
@@ -21,16 +24,24 @@ use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
 use crate::error::Result;
 use crate::source::{Context, KafkaClient};
 
-pub enum DeadLetters {
+/// The cause of each bad record that a fold has met.
+pub type Failures = BTreeMap<Place, String>;
+
+pub struct DeadLetters {
+    destination: Destination,
+    noted: Option<Arc<Mutex<Failures>>>,
+}
+
+enum Destination {
     Table { catalog: Arc<dyn Catalog>, name: TableName, settings: Arc<TableSettings>, lock: Mutex<()> },
     Topic { producer: Arc<Mutex<Arc<BaseProducer<Context>>>>, topic: String, connector: String },
 }
 
 impl DeadLetters {
     pub fn new(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Option<Self>> {
-        Ok(match &config.dead_letters {
+        let destination = match &config.dead_letters {
             None => None,
-            Some(DeadLetterTarget::Table(name)) => Some(Self::Table {
+            Some(DeadLetterTarget::Table(name)) => Some(Destination::Table {
                 catalog: catalog.clone(),
                 name: name.clone(),
                 settings: config.settings_of(name).for_internal_table(),
@@ -44,30 +55,42 @@ impl DeadLetters {
                     ("queue.buffering.max.messages", "0"),
                 ];
                 let producer = KafkaClient::new(&config.kafka)?.create(&[], &forced)?;
-                Some(Self::Topic {
+                Some(Destination::Topic {
                     producer: Arc::new(Mutex::new(producer)),
                     topic: topic.clone(),
                     connector: config.group(),
                 })
             }
-        })
+        };
+        Ok(destination.map(|destination| Self { destination, noted: None }))
+    }
+
+    /// Also notes each record in `failures`, even one that is stored already.
+    pub fn noting_in(self, failures: &Arc<Mutex<Failures>>) -> Self {
+        Self { noted: Some(failures.clone()), ..self }
     }
 
     pub fn destination(&self) -> String {
-        match self {
-            Self::Table { name, .. } => format!("table {name}"),
-            Self::Topic { topic, .. } => format!("topic {topic}"),
+        match &self.destination {
+            Destination::Table { name, .. } => format!("table {name}"),
+            Destination::Topic { topic, .. } => format!("topic {topic}"),
         }
     }
 
     /// Returns once the records are durable.
     pub async fn store(&self, bad_records: BadRecords) -> Result<()> {
-        let stored = match self {
-            Self::Table { catalog, name, settings, lock } => {
+        if let Some(noted) = &self.noted {
+            let mut noted = noted.lock().await;
+            for (record, (at, cause)) in bad_records.iter() {
+                noted.insert((at.clone(), record.offset), cause.clone());
+            }
+        }
+        let stored = match &self.destination {
+            Destination::Table { catalog, name, settings, lock } => {
                 let _guard = lock.lock().await;
                 append(catalog, name, settings, &bad_records).await
             }
-            Self::Topic { producer, topic, connector } => {
+            Destination::Topic { producer, topic, connector } => {
                 let (producer, topic, connector) =
                     (producer.clone().lock_owned().await, topic.clone(), connector.clone());
                 tokio::task::spawn_blocking(move || produce(&producer, &topic, &connector, &bad_records)).await?

@@ -47,6 +47,9 @@ pub struct Part {
     pub schema_id: i32,
     /// With its fold memory filled in.
     pub state: State,
+    /// How many records the shard left to the dead letters.
+    #[serde(default)]
+    pub bad_records: usize,
 }
 
 pub fn name_of(main: &Table) -> TableName {

@@ -1,0 +1,142 @@
+//! Finds the keys whose rows a fold of only the end of a topic decides, for a replay of dead letters.
+//!
+//! A change carries its whole row. So if Kafka has a dead letter's record and every later change, the fold has the
+//! right row for its key, or rightly none, whatever has expired before.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use crate::change::{Event, FoldMemory, Key, Offsets, Op, RecordFormat, SourceOrder};
+use crate::changelog;
+use crate::config::Mode;
+use crate::dead_letters::Place;
+use crate::error::Result;
+use crate::materialize::identity;
+use crate::table::Table;
+use crate::table::profile::Profile;
+
+/// Why the table's rows cannot be replaced key by key, as the end of a sentence.
+pub fn unfit(main: &Table, profile: &Profile) -> Option<&'static str> {
+    let settings = main.settings();
+    if profile.mode == Mode::Append || profile.keeps_versions || settings.soft_deletes {
+        Some("the table keeps past rows")
+    } else if profile.key.is_empty() {
+        Some("the table has no key")
+    } else if settings.order_by.is_some() {
+        Some("under `order_by` an expired change may be the newest")
+    } else if profile.records != RecordFormat::Envelope || settings.layout.is_some() {
+        Some("its records do not show their order in the source")
+    } else if profile.topics.len() != 1 {
+        Some("the table has several topics")
+    } else {
+        None
+    }
+}
+
+/// What is known of the topic around the letters.
+struct Surroundings<'a> {
+    /// The main table's.
+    memory: &'a FoldMemory,
+    starts: &'a Offsets,
+    /// Each partition's first change that Kafka has.
+    firsts: BTreeMap<i32, SourceOrder>,
+}
+
+impl Surroundings<'_> {
+    /// Why the fold may not have the last word on the event's key.
+    fn objection(&self, event: &Event) -> Option<&'static str> {
+        let order = event.source_order();
+        let may_have_lost_newer = self.starts.iter().any(|(at, start)| {
+            let applied = self.memory.partitions.get(&at.partition).map(|mark| &mark.newest);
+            let mut evidence = self.firsts.get(&at.partition).into_iter().chain(applied);
+            start > 0 && at != event.at && !evidence.any(|other| other.is_older_than(&order))
+        });
+        let has_new_schema = event.schema.as_ref().is_some_and(|schema| {
+            !schema.columns.is_empty() && !self.memory.schemas.iter().any(|known| known.id == schema.id)
+        });
+        if event.op == Op::Truncate || event.is_in_full_snapshot() {
+            Some("it is a truncate or part of a snapshot, which needs the topic's whole history")
+        } else if may_have_lost_newer {
+            Some("another partition may have lost a newer change of its row")
+        } else if has_new_schema {
+            Some("the table has not met its source schema yet; replay again after a later change")
+        } else if self.memory.key.as_ref().is_some_and(|(_, since)| order.is_older_than(since)) {
+            Some("it is older than the table's present key")
+        } else {
+            None
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Patch {
+    /// The keys whose rows are to be the copy's.
+    pub keys: HashSet<Key>,
+    /// The letters that the copy does not decide, each with the reason.
+    pub undecided: BTreeMap<Place, &'static str>,
+}
+
+/// Those of the keys that have an unchanged TOAST value which no earlier change in the copy's changelog gives.
+async fn lacking_values(copy: &Table, log: &Table, key: &[String], keys: &HashSet<Key>) -> Result<HashSet<Key>> {
+    let identity = identity(&copy.columns()?, key, copy.settings());
+    // The partition in which each key has had a whole row.
+    let (mut bases, mut lacking) = (HashMap::<Key, i32>::new(), HashSet::new());
+    let mut reader = changelog::read(log, &identity.columns).await?;
+    while let Some(changelog::Batch { events, arrays, .. }) = reader.next().await? {
+        for (event, key) in events.iter().zip(identity.hash(&arrays)).filter(|(_, key)| keys.contains(key)) {
+            if !event.leaves_row() {
+                bases.remove(&key);
+            } else if event.unavailable().is_empty() {
+                bases.insert(key, event.at.partition);
+            } else if event.op != Op::Update || bases.get(&key) != Some(&event.at.partition) {
+                lacking.insert(key);
+            }
+        }
+    }
+    Ok(lacking)
+}
+
+/// `copy` is the fold of the topic from `starts`, and `memory` that of the main table at the same cut.
+pub async fn plan(
+    copy: &Table,
+    key: &[String],
+    memory: &FoldMemory,
+    starts: &Offsets,
+    letters: &BTreeSet<Place>,
+) -> Result<Patch> {
+    let (mut around, mut patch) = (Surroundings { memory, starts, firsts: BTreeMap::new() }, Patch::default());
+    let (mut found, mut lacking) = (BTreeMap::<Place, Vec<(Event, Key)>>::new(), HashSet::new());
+    if let Some(log) = changelog::load(copy).await? {
+        let identity = identity(&copy.columns()?, key, copy.settings());
+        let mut reader = changelog::read(&log, &identity.columns).await?;
+        while let Some(changelog::Batch { events, arrays, .. }) = reader.next().await? {
+            for (event, hash) in events.into_iter().zip(identity.hash(&arrays)) {
+                if !matches!(event.op, Op::Tombstone | Op::Skipped) {
+                    around.firsts.entry(event.at.partition).or_insert(event.source_order());
+                }
+                let place = (event.at.clone(), event.offset);
+                if letters.contains(&place) {
+                    found.entry(place).or_default().push((event, hash));
+                }
+            }
+        }
+        let keys: HashSet<Key> = found.values().flatten().map(|(_, hash)| *hash).collect();
+        lacking = lacking_values(copy, &log, key, &keys).await?;
+    }
+    for place in letters {
+        let Some(events) = found.get(place) else {
+            patch.undecided.insert(place.clone(), "Kafka no longer has its record");
+            continue;
+        };
+        let objection = events.iter().find_map(|(event, hash)| {
+            let lacks_value =
+                lacking.contains(hash).then_some("Kafka does not have an unchanged TOAST value of its row");
+            around.objection(event).or(lacks_value)
+        });
+        match objection {
+            Some(why) => _ = patch.undecided.insert(place.clone(), why),
+            // An erased event has lost its key, and has nothing to apply.
+            None => patch.keys.extend(events.iter().filter(|(event, _)| !event.is_erased()).map(|(_, hash)| *hash)),
+        }
+    }
+    Ok(patch)
+}

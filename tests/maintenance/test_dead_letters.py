@@ -1,0 +1,218 @@
+"""`dead-letters list` and `replay`. Kafka shows that a topic is whole, and a dump never does."""
+
+import itertools
+import json
+
+import pytest
+
+from bed.frazil import Frazil
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, Sink, assert_mentions, rebuild
+from bed.stream.debezium import PLACEHOLDER, Table, snapshot
+from bed.stream.dump import Record, flatten, wire
+from bed.stream.encoding import Converter
+from bed.stream.schemas import STRING
+from erasure.kills import kill_after_commits
+
+JUNK = Record("shop.public.items", None, b"junk")
+
+
+@pytest.fixture
+def lacking(sink, registry, avro):
+    """The schemas that the registry denies. The key's has the id 1, and the value's 2."""
+    sink.configure(errors={"tolerance": "all"})
+    denied, answer = set(), registry.answer
+
+    def deny(method, path, *rest):
+        is_denied = any(path == f"/schemas/ids/{number}" for number in denied)
+        return (404, {"error_code": 40403, "message": "Schema not found"}) if is_denied else answer(method, path, *rest)
+
+    registry.answer = deny
+    return denied
+
+
+@pytest.fixture
+def set_aside(sink, lacking):
+    """Feeds records while the registry lacks their schema."""
+
+    def feed(*records, to=sink):
+        lacking.add(2)
+        to.feed(*records)
+        lacking.clear()
+
+    return feed
+
+
+def replay(sink, *arguments, lost=0, status=0):
+    """From a topic whose first `lost` records are gone."""
+    retained = sink.dump.with_name("retained.jsonl")
+    retained.write_bytes(b"".join(sink.dump.read_bytes().splitlines(keepends=True)[lost:]))
+    return sink.frazil.call("dead-letters", "replay", *arguments, "--from-file", retained, status=status).stdout
+
+
+def letters(sink):
+    return sorted(sink.arrow(DEAD_LETTERS)["offset"].to_pylist())
+
+
+@pytest.mark.parametrize("mode", ["upsert", pytest.param("append", marks=pytest.mark.full)])
+def test_after_a_registry_lacked_a_schema_the_table_equals_the_source(sink, source, kafka, lacking, mode):
+    source.topic, table = kafka.create_topic(f"letters.public.{mode}"), f"letters_public.{mode}"
+    frazil = sink.configure(kafka={"brokers": kafka.brokers, "topics": [source.topic]}, defaults={"mode": mode})
+
+    def run(*records, denied=()):
+        converted = [sink.convert(record) for record in flatten(records)]
+        kafka.send(source.topic, [(wire(record.key), wire(record.value)) for record in converted])
+        lacking.update(denied)
+        frazil.run("--until-idle")
+        lacking.clear()
+
+    def values():
+        return sorted(row["v"] for row in sink.rows(table))
+
+    run(source.insert(id=1, v="a"), source.insert(id=2, v="b"))
+    run(source.update(id=1, v="c"), source.update(id=2, v="d"), source.insert(id=3, v="e"), denied=[2])
+    run(source.update(id=2, v="f"))
+    assert letters(sink) == [2, 3, 4]
+    right = list("cef" if mode == "upsert" else "abcdef")
+    for count in (3, 0):
+        assert f"replayed {count} " in frazil.call("dead-letters", "replay").stdout
+        assert (values(), letters(sink)) == (right, [])
+
+    # The first replay must not have cost the table the proof that its topic is whole.
+    run(source.insert(id=4, v="g"), denied=[2])
+    frazil.call("dead-letters", "replay", table)
+    assert values() == [*right, "g"]
+    frazil.call("verify", table, "--against-kafka")
+
+
+def test_letters_land_in_a_topic_without_its_start_and_never_over_newer_changes(sink, source, set_aside):
+    sink.feed(snapshot(source, dict.fromkeys(range(1, 6), "old")))
+    set_aside([source.update(id=id, v="letter") for id in (1, 2, 3)], source.delete(id=4)[0])
+    sink.feed(source.update(id=2, v="newer"), source.delete(id=3))
+    for count in (4, 0):
+        assert f"replayed {count} " in replay(sink, lost=5)
+        assert sink.column("v") == {1: "letter", 2: "newer", 5: "old"}
+    sink.feed(source.update(id=1, v=PLACEHOLDER), source.insert(id=6, v="later"))
+    assert sink.column("v") == {1: "letter", 2: "newer", 5: "old", 6: "later"}
+
+
+def test_a_late_event_still_loses_after_a_replay(sink, source, set_aside):
+    late = source.update(id=1, v="late", partition=1)
+    sink.feed(source.update(id=1, v="newer"))
+    set_aside(source.insert(id=2, v="letter"))
+    replay(sink)
+    sink.feed(late)
+    assert sink.column("v") == {1: "newer", 2: "letter"}
+
+
+def test_a_newer_truncate_wins(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.insert(id=2, v="letter"))
+    sink.feed(source.truncate(), source.insert(id=3, v="newer"))
+    replay(sink, lost=1)
+    assert (sink.column("v"), letters(sink)) == ({3: "newer"}, [])
+
+
+def test_letters_are_listed_by_cause_and_those_that_still_fail_stay(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.update(id=1, v="letter"), source.insert(id=2, v="letter"))
+    sink.log.append(JUNK)
+    sink.feed()
+    groups = json.loads(sink.frazil.call("dead-letters", "list", ITEMS, "--json").stdout)["dead_letters"]
+    assert [(group["count"], group["offsets"]) for group in groups] == [(2, {"0": [1, 2]}), (1, {"0": [3, 3]})]
+    assert_mentions(sink.frazil.call("dead-letters", "list").stdout, JUNK.topic, "schema")
+
+    sink.configure(errors={"tolerance": "none"})
+    assert_mentions(replay(sink, status=1), "replayed 2", "JSON")
+    assert (sink.column("v"), letters(sink)) == ({1: "letter", 2: "letter"}, [3])
+    before = sink.locations()
+    replay(sink, status=1)
+    assert sink.locations() == before
+
+
+def test_a_replay_changes_nothing_if_an_applied_record_is_bad_now(sink, source, set_aside, lacking):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.insert(id=2, v="letter"))
+    lacking.add(2)
+    assert_mentions(replay(sink, status=1), "offset 0 is no dead letter")
+    assert (sink.column("v"), letters(sink)) == ({1: "old"}, [1])
+
+
+def test_a_letter_stays_where_kafka_no_longer_decides_its_row(sink, source, set_aside):
+    sink.feed(snapshot(source, dict.fromkeys(range(1, 4), "old")))
+    set_aside(source.update(id=1, v="expired"), source.update(id=2, v=PLACEHOLDER), source.update(id=3, v="letter"))
+    assert_mentions(replay(sink, lost=4, status=1), "replayed 1", "no longer has its record", "TOAST")
+    assert (sink.column("v"), letters(sink)) == ({1: "old", 2: "old", 3: "letter"}, [3, 4])
+
+
+def test_a_table_without_a_key_needs_its_whole_history(sink):
+    sink.configure(errors={"tolerance": "all"})
+    sink.feed(Table(key=()).insert(v="old"), JUNK)
+    assert_mentions(replay(sink, lost=1, status=1), "whole history", "no key")
+    assert letters(sink) == [1]
+
+
+def test_masks_and_erasures_hold_for_what_is_replayed(sink, set_aside):
+    source = Table({"v": STRING, "phone": STRING})
+    sink.set(mask={"phone": "null"})
+    sink.feed(source.insert(id=1, v="old", phone="1"), source.insert(id=2, v="old", phone="2"))
+    set_aside(source.update(id=1, v="letter", phone="1"), source.update(id=2, v="letter", phone="2"))
+    sink.frazil.call("erase", ITEMS, "--where", "id = 2")
+    assert sink.arrow(DEAD_LETTERS)["value"].null_count == 2
+    replay(sink)
+    assert sink.rows() == [{"id": 1, "v": "letter", "phone": None}]
+
+
+def test_rebuild_counts_what_is_still_a_dead_letter_and_removes_the_rest(sink, source, set_aside):
+    sink.feed(source.insert(id=0, v="old"), snapshot(source, {0: "old", 1: "old"}))
+    set_aside(source.update(id=1, v="letter"))
+    sink.log.append(JUNK)
+    sink.feed()
+    assert_mentions(rebuild(sink, lost=1, status=1), "still dead letters", "--accept-loss")
+    assert_mentions(sink.frazil.call("rebuild", ITEMS, "--from-file", sink.dump).stdout, "1 records that are still")
+    assert (sink.column("v"), letters(sink)) == ({0: "old", 1: "letter"}, [4])
+
+
+def test_letters_in_a_topic_are_refused(sink):
+    sink.configure(errors={"tolerance": "all", "topic": "letters"})
+    assert_mentions(sink.frazil.call("dead-letters", "replay", status=2).stderr, "topic letters", "rebuild")
+
+
+@pytest.mark.full
+def test_a_replay_may_be_killed_before_any_commit(sink, registry, set_aside, tmp_path):
+    for commits in itertools.count():
+        with Frazil(tmp_path / f"after-{commits}") as frazil:
+            own, source = Sink(frazil.configure(**sink.frazil.settings)), Table()
+            own.convert = Converter(registry)
+            own.feed(source.insert(id=1, v="old"))
+            set_aside(source.update(id=1, v="letter"), source.insert(id=2, v="letter"), to=own)
+            was_killed = kill_after_commits(frazil, commits, "dead-letters", "replay", "--from-file", own.dump)
+            own.feed(source.update(id=2, v="newer"))
+            replay(own)
+            assert (own.column("v"), letters(own)) == ({1: "letter", 2: "newer"}, [])
+        if not was_killed:
+            break
+    assert commits >= 2
+
+
+@pytest.mark.full
+def test_a_replay_beside_a_running_sink(sink, source, kafka, lacking):
+    source.topic, table = kafka.create_topic("letters.public.live"), "letters_public.live"
+    frazil = sink.configure(kafka={"brokers": kafka.brokers, "topics": [source.topic]}, commit={"interval": "200ms"})
+
+    def send(*records):
+        kafka.send(source.topic, [(record.key, record.value) for record in map(sink.convert, records)])
+
+    send(source.insert(id=1, v="old"))
+    frazil.run("--until-idle")
+    send(source.update(id=1, v="letter"), source.insert(id=2, v="letter"))
+    lacking.add(2)
+    frazil.run("--until-idle")
+    lacking.clear()
+    worker = frazil.start()
+    send(source.update(id=2, v="newer"))
+    worker.wait_until(lambda: frazil.offsets(table, source.topic) == {0: 4}, "the newer change")
+    frazil.call("dead-letters", "replay")
+    send(source.insert(id=3, v="later"))
+    worker.wait_until(lambda: frazil.offsets(table, source.topic) == {0: 5}, "the change after the replay")
+    assert worker.stop() == 0, worker.output()
+    assert (sink.column("v", table), letters(sink)) == ({1: "letter", 2: "newer", 3: "later"}, [])
