@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::output::print;
-use crate::admin::{self, Erasure, Finding, Findings, Maintained, Purge, RebuildRequest};
+use crate::admin::{self, Erasure, Finding, Findings, Maintained, Purge, RebuildRequest, Rebuilt};
 use crate::change::Shard;
 use crate::config::{Config, PublishFormat, Resnapshot};
 use crate::error::Result;
@@ -84,11 +84,14 @@ pub async fn rebuild_shard(config: &Config, request: &RebuildRequest<'_>, shard:
 }
 
 pub async fn rebuild(config: &Config, request: &RebuildRequest<'_>, finishes_shards: bool) -> Result<()> {
-    let (mut table, rows) = match finishes_shards {
+    let Rebuilt { mut table, rows, bad_records } = match finishes_shards {
         true => admin::finish_rebuild(config, request.table).await?,
         false => admin::rebuild_table(config, request).await?,
     };
     print(format!("{} is rebuilt, with {rows} rows", table.name))?;
+    if bad_records > 0 {
+        print(format!("It lacks the changes of {bad_records} records that are still dead letters."))?;
+    }
     admin::follow(config, &mut table).await
 }
 

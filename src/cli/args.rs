@@ -224,6 +224,11 @@ pub enum Command {
         #[command(flatten)]
         flags: JobFlags,
     },
+    /// List the bad records that were set aside, or bring them back
+    DeadLetters {
+        #[command(subcommand)]
+        action: LetterAction,
+    },
     /// Say what becomes of the rows that a new snapshot of the source lacks, for a table that waits for that
     #[command(group = clap::ArgGroup::new("answer").required(true))]
     Resnapshot {
@@ -268,6 +273,25 @@ pub enum Command {
     /// Print a shell's completion script
     #[command(after_help = COMPLETION_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum LetterAction {
+    /// Show the dead letters by topic and cause
+    List {
+        /// The table, as namespace.table [default: all]
+        table: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Read their records from Kafka again, under today's settings; safe beside a running sink
+    Replay {
+        /// The table, as namespace.table [default: all that have dead letters]
+        table: Option<String>,
+        #[command(flatten)]
+        flags: JobFlags,
+    },
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ mod admin;
 mod allocator;
 mod args;
 mod convert;
+mod dead_letters;
 mod demo;
 #[cfg(feature = "floor")]
 pub mod floor;
@@ -30,7 +31,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing::level_filters::LevelFilter;
 
-use self::args::{Cli, Command, Job, JobFlags, LogFormat};
+use self::args::{Cli, Command, Job, JobFlags, LetterAction, LogFormat};
 use crate::admin::{RebuildRequest, VerifyRequest, run_checks, verify_table};
 use crate::config::{DeleteFormat, READERS, Support};
 use crate::error::{Error, ErrorKind, Result};
@@ -124,6 +125,13 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
                 Some(shard) => admin::rebuild_shard(&config, &request, shard).await,
                 None => admin::rebuild(&config, &request, finish).await,
             }
+        }
+        Command::DeadLetters { action: LetterAction::List { table, json } } => {
+            dead_letters::list(&*config()?, table.as_deref(), json).await
+        }
+        Command::DeadLetters { action: LetterAction::Replay { table, flags } } => {
+            let config = common.config_with(None, &flags)?;
+            dead_letters::replay(&config, table.as_deref(), flags.from_file.as_deref(), run::on_signal()?).await
         }
         Command::Resnapshot { table, delete_missing, .. } => {
             admin::resnapshot(&*config()?, &table, delete_missing).await
