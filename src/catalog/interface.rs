@@ -155,8 +155,13 @@ pub trait Catalog: Send + Sync {
     fn takes_tags(&self) -> bool {
         true
     }
+    /// Passes over the namespaces that the credentials may not list.
     async fn list(&self) -> Result<Vec<TableName>>;
-    /// Leaves the table's files. Only the demo drops tables, and only in a SQL catalog.
+    /// Fails where `list` would pass over a namespace.
+    async fn list_all(&self) -> Result<Vec<TableName>> {
+        self.list().await
+    }
+    /// Leaves the table's files. A table that is not there counts as dropped.
     async fn drop_table(&self, name: &TableName) -> Result<()> {
         Err(Error::bad_setting(format!("Frazil does not drop tables of this catalog; drop {name} with an engine")))
     }

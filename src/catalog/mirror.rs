@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::interface::{Access, Loaded, Outcome};
+use super::interface::{Access, Catalog, Loaded, Outcome};
 use super::{glue, hive, rest, sql};
 use crate::change::Column;
 use crate::config::{CatalogKind, CatalogSettings, Config, PublishFormat, TableName};
 use crate::error::{Error, Result};
 
 #[async_trait]
-pub trait Mirror: Send + Sync {
+pub trait Mirror: Catalog {
     /// The metadata file that its entry points to, if it has an entry.
     async fn pointer(&self, name: &TableName) -> Result<Option<String>>;
     /// A conflict means that the entry no longer points to `from`.
@@ -19,6 +19,10 @@ pub trait Mirror: Send + Sync {
     /// Lists a table of another format, whose readers find its current version by themselves.
     async fn describe(&self, name: &TableName, format: PublishFormat, _uri: &str, _columns: &[Column]) -> Result<()> {
         Err(Error::bad_setting(format!("this catalog cannot list {name} as a {format} table")))
+    }
+    /// The location of an entry that is not an Iceberg table.
+    async fn described(&self, _name: &TableName) -> Result<Option<String>> {
+        Ok(None)
     }
 }
 

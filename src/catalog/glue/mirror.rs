@@ -64,6 +64,11 @@ impl Mirror for GlueCatalog {
         self.put_table(name, current.as_ref(), input).await
     }
 
+    async fn described(&self, name: &TableName) -> Result<Option<String>> {
+        let entry = self.get_table(name).await?.filter(|table| metadata_location(table).is_none());
+        Ok(entry.and_then(|table| table["StorageDescriptor"]["Location"].as_str().map(String::from)))
+    }
+
     async fn describe(&self, name: &TableName, format: PublishFormat, uri: &str, columns: &[Column]) -> Result<()> {
         let current = self.get_table(name).await?;
         let input = published_input(name, &current.clone().unwrap_or_default(), format, uri, columns);

@@ -111,6 +111,24 @@ impl GlueCatalog {
         Ok(items)
     }
 
+    async fn tables(&self, needs_all: bool) -> Result<Vec<TableName>> {
+        let mut tables = Vec::new();
+        for database in self.pages("GetDatabases", json!({}), "DatabaseList").await? {
+            let namespace = database["Name"].as_str().unwrap_or_default();
+            let found = match self.pages("GetTables", json!({"DatabaseName": namespace}), "TableList").await {
+                Err(error) if error.kind == ErrorKind::Denied && !needs_all => continue,
+                found => found?,
+            };
+            tables.extend(
+                found
+                    .iter()
+                    .filter(|table| metadata_location(table).is_some())
+                    .filter_map(|table| Some(TableName::new(namespace, table["Name"].as_str()?))),
+            );
+        }
+        Ok(tables)
+    }
+
     async fn location(&self, name: &TableName) -> Result<String> {
         if let Reply::Done(answer) = self.call("GetDatabase", json!({"Name": name.namespace})).await?
             && let Some(root) = answer["Database"]["LocationUri"].as_str().filter(|root| !root.is_empty())
@@ -215,21 +233,18 @@ impl Catalog for GlueCatalog {
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {
-        let mut tables = Vec::new();
-        for database in self.pages("GetDatabases", json!({}), "DatabaseList").await? {
-            let namespace = database["Name"].as_str().unwrap_or_default();
-            let found = match self.pages("GetTables", json!({"DatabaseName": namespace}), "TableList").await {
-                Err(error) if error.kind == ErrorKind::Denied => continue,
-                found => found?,
-            };
-            tables.extend(
-                found
-                    .iter()
-                    .filter(|table| metadata_location(table).is_some())
-                    .filter_map(|table| Some(TableName::new(namespace, table["Name"].as_str()?))),
-            );
+        self.tables(false).await
+    }
+
+    async fn list_all(&self) -> Result<Vec<TableName>> {
+        self.tables(true).await
+    }
+
+    async fn drop_table(&self, name: &TableName) -> Result<()> {
+        match self.call("DeleteTable", json!({"DatabaseName": name.namespace, "Name": name.table})).await? {
+            Reply::Done(_) | Reply::NotFound => Ok(()),
+            Reply::Conflict => Err(Error::stale(format!("Glue's table {name} changed meanwhile"))),
         }
-        Ok(tables)
     }
 
     async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {

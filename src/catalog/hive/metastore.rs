@@ -68,11 +68,11 @@ impl Metastore {
         }
     }
 
-    pub fn iceberg_tables(&self) -> Result<Vec<TableName>> {
+    pub fn iceberg_tables(&self, needs_all: bool) -> Result<Vec<TableName>> {
         let mut tables = Vec::new();
         for database in names(&self.0.call("get_all_databases", &Struct::default())??) {
             match self.iceberg_tables_in(&database) {
-                Err(error) if error.kind == ErrorKind::Denied => {}
+                Err(error) if error.kind == ErrorKind::Denied && !needs_all => {}
                 found => tables.extend(found?),
             }
         }
@@ -96,6 +96,13 @@ impl Metastore {
             Err(_) if self.entry(name)?.is_some() => Ok(Outcome::Conflict),
             outcome => outcome,
         }
+    }
+
+    /// Leaves the table's files.
+    pub fn drop_table(&self, name: &TableName) -> Result<()> {
+        let deletes_data = Value::Bool(false);
+        let arguments = Struct::of(1, name.namespace.as_str()).with(2, name.table.as_str()).with(3, deletes_data);
+        unless(1, self.0.call_once("drop_table", &arguments)).map(drop)
     }
 
     /// Changes an entry that still points to `from`. The lock keeps out the writers that take it, on any version. The

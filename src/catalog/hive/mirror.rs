@@ -23,6 +23,10 @@ impl Mirror for HiveCatalog {
         }
     }
 
+    async fn described(&self, name: &TableName) -> Result<Option<String>> {
+        Ok(self.entry(name).await?.filter(|entry| entry.pointer().is_none()).map(|entry| entry.location()))
+    }
+
     async fn describe(&self, name: &TableName, format: PublishFormat, uri: &str, columns: &[Column]) -> Result<()> {
         let wanted = self.new_entry(name, Some(format)).describing(format, uri, columns);
         let outcome = match self.entry(name).await? {

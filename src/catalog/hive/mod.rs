@@ -141,7 +141,16 @@ impl Catalog for HiveCatalog {
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {
-        self.ask(Metastore::iceberg_tables).await
+        self.ask(|hive| hive.iceberg_tables(false)).await
+    }
+
+    async fn list_all(&self) -> Result<Vec<TableName>> {
+        self.ask(|hive| hive.iceberg_tables(true)).await
+    }
+
+    async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let name = name.clone();
+        self.ask(move |hive| hive.drop_table(&name)).await
     }
 
     async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {

@@ -1,11 +1,11 @@
 //! A REST catalog as a mirror. The protocol cannot move a pointer, so the table is registered again each time.
 
 use async_trait::async_trait;
-use reqwest::{Method, StatusCode};
+use reqwest::Method;
 use serde_json::json;
 
 use super::RestCatalog;
-use crate::catalog::interface::{Loaded, Outcome};
+use crate::catalog::interface::{Catalog, Loaded, Outcome};
 use crate::catalog::mirror::Mirror;
 use crate::config::TableName;
 use crate::error::{Error, Result};
@@ -37,12 +37,7 @@ impl Mirror for RestCatalog {
         let mut answer = self.register(name, &to.location, from.is_some()).await?;
         // Servers that do not know `overwrite` ignore it or refuse it.
         if from.is_some() && matches!(answer.status.as_u16(), 400 | 406 | 409 | 501) {
-            let mut url = self.client.table_url(name);
-            url.query_pairs_mut().append_pair("purgeRequested", "false");
-            let dropped = self.client.call(Method::DELETE, url, None).await?;
-            if !dropped.status.is_success() && dropped.status != StatusCode::NOT_FOUND {
-                return Err(dropped.error());
-            }
+            self.drop_table(name).await?;
             answer = self.register(name, &to.location, false).await?;
         }
         match answer.status.as_u16() {

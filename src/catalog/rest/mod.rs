@@ -118,6 +118,36 @@ impl RestCatalog {
             .await
     }
 
+    async fn tables(&self, needs_all: bool) -> Result<Vec<TableName>> {
+        let dotted = |levels: &Value| {
+            levels.as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(".")
+        };
+        let mut pending: Vec<String> =
+            self.client.pages(self.client.url(&["namespaces"]), "namespaces").await?.iter().map(dotted).collect();
+        let mut tables = Vec::new();
+        while let Some(namespace) = pending.pop() {
+            let encoded = self.client.namespace(&namespace);
+            match self.client.pages(self.client.url(&["namespaces", &encoded, "tables"]), "identifiers").await {
+                Ok(found) => tables
+                    .extend(found.iter().filter_map(|table| Some(TableName::new(&namespace, table["name"].as_str()?)))),
+                // A shared catalog has namespaces that are not ours to see.
+                Err(error) if error.kind != ErrorKind::Outage && !needs_all => continue,
+                Err(error) => return Err(error),
+            }
+            let mut url = self.client.url(&["namespaces"]);
+            url.query_pairs_mut().append_pair("parent", &encoded);
+            // Catalogs without nested namespaces refuse this, or ignore the parent.
+            let children = match self.client.pages(url, "namespaces").await {
+                Err(error) if needs_all && matches!(error.kind, ErrorKind::Outage | ErrorKind::Denied) => {
+                    return Err(error);
+                }
+                children => children.unwrap_or_default(),
+            };
+            pending.extend(children.iter().map(dotted).filter(|child| child.starts_with(&format!("{namespace}."))));
+        }
+        Ok(tables)
+    }
+
     async fn create_namespace(&self, namespace: &str) -> Result<()> {
         let levels: Vec<&str> = namespace.split('.').collect();
         for depth in 1..=levels.len() {
@@ -276,28 +306,18 @@ impl Catalog for RestCatalog {
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {
-        let dotted = |levels: &Value| {
-            levels.as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(".")
-        };
-        let mut pending: Vec<String> =
-            self.client.pages(self.client.url(&["namespaces"]), "namespaces").await?.iter().map(dotted).collect();
-        let mut tables = Vec::new();
-        while let Some(namespace) = pending.pop() {
-            let encoded = self.client.namespace(&namespace);
-            match self.client.pages(self.client.url(&["namespaces", &encoded, "tables"]), "identifiers").await {
-                Ok(found) => tables
-                    .extend(found.iter().filter_map(|table| Some(TableName::new(&namespace, table["name"].as_str()?)))),
-                // A shared catalog has namespaces that are not ours to see.
-                Err(error) if error.kind != ErrorKind::Outage => continue,
-                Err(error) => return Err(error),
-            }
-            let mut url = self.client.url(&["namespaces"]);
-            url.query_pairs_mut().append_pair("parent", &encoded);
-            // Catalogs without nested namespaces refuse this, or ignore the parent.
-            let children = self.client.pages(url, "namespaces").await.unwrap_or_default();
-            pending.extend(children.iter().map(dotted).filter(|child| child.starts_with(&format!("{namespace}."))));
-        }
-        Ok(tables)
+        self.tables(false).await
+    }
+
+    async fn list_all(&self) -> Result<Vec<TableName>> {
+        self.tables(true).await
+    }
+
+    async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let mut url = self.client.table_url(name);
+        url.query_pairs_mut().append_pair("purgeRequested", "false");
+        let answer = self.client.call(Method::DELETE, url, None).await?;
+        if answer.status.is_success() || answer.status == StatusCode::NOT_FOUND { Ok(()) } else { Err(answer.error()) }
     }
 
     async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {
