@@ -17,6 +17,7 @@ mod merge_log;
 mod orphans;
 mod plan;
 pub mod purge;
+pub mod remove;
 mod retention;
 mod shard;
 mod tidy;

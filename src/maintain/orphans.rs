@@ -87,6 +87,14 @@ async fn read_versions(table: &Table, listed: &Files, history: &[String]) -> Res
     Ok(Some(versions))
 }
 
+/// Whether no other table has its files in the same location.
+pub async fn is_alone(table: &Table) -> Result<bool> {
+    let listed = table.store().list(table.metadata().location()).await?;
+    let files: Files = listed.into_iter().map(|file| (canonical_uri(&file.uri), file)).collect();
+    let history: Vec<String> = table.metadata_history().into_iter().map(canonical_uri).collect();
+    Ok(read_versions(table, &files, &history).await?.is_some())
+}
+
 /// Takes the files that `snapshots` name out of `files`. Those of another catalog may have lost their manifests.
 async fn spare_named(table: &Table, snapshots: Vec<SnapshotRef>, files: &mut Files) -> Result<()> {
     let mut seen = HashSet::new();

@@ -118,18 +118,45 @@ pub async fn blank_dead_letters(table: &mut Table, topics: &BTreeSet<String>, wo
         }
         Ok(arrays)
     };
+    rewrite_rows(table, &blank, &has_changed).await?;
+    expire_all(table, &|_, _| true, work).await
+}
+
+/// Takes the rows of `topics` out of the dead letters.
+pub async fn delete_dead_letters(table: &mut Table, topics: &BTreeSet<String>, work: &mut Work) -> Result<()> {
+    let (columns, has_changed) = (table.columns()?, AtomicBool::new(false));
+    let Some(topic) = columns.iter().position(|column| column.name == "topic") else { return Ok(()) };
+    let others = |arrays: Vec<ArrayRef>| -> Result<Vec<ArrayRef>> {
+        let names = arrays[topic].as_string_opt::<i32>().ok_or_else(|| Error::stop("its topics are not strings"))?;
+        let kept: BooleanArray = (0..names.len()).map(|row| Some(!topics.contains(names.value(row)))).collect();
+        has_changed.fetch_or(kept.false_count() > 0, Relaxed);
+        arrays.iter().map(|array| arrow::compute::filter(array, &kept).map_err(Error::from)).collect()
+    };
+    rewrite_rows(table, &others, &has_changed).await?;
+    if has_changed.load(Relaxed) && check_may_delete(table).is_ok() {
+        expire_all(table, &|_, _| true, work).await?;
+    }
+    Ok(())
+}
+
+/// Copies all rows through `convert`, and commits the copies if that has set `has_changed`.
+async fn rewrite_rows(
+    table: &mut Table,
+    convert: &(dyn Fn(Vec<ArrayRef>) -> Result<Vec<ArrayRef>> + Sync),
+    has_changed: &AtomicBool,
+) -> Result<()> {
     let contents = table.contents().await?;
     let (live, mut writer) = (
         LiveRows::load(table, &contents).await?,
         TableWriter::new(table, table.schema().clone(), table.is_version_3())?,
     );
-    rewrite::copy_into(&mut writer, table, &live.files.values().collect::<Vec<_>>(), &blank).await?;
+    rewrite::copy_into(&mut writer, table, &live.files.values().collect::<Vec<_>>(), convert).await?;
     let (added, removed) = (writer.into_files().await?, contents.files().cloned().collect());
     let edit = Edit { added, removed, state: table.state()?, ..Edit::default() };
-    if !has_changed.into_inner() {
+    if !has_changed.load(Relaxed) {
         table.commit_snapshot(&edit.added, |_, _| Ok(None)).await?;
     } else if table.commit_on_head(edit).await?.is_none() {
         return Err(Error::stale("it changed meanwhile"));
     }
-    expire_all(table, &|_, _| true, work).await
+    Ok(())
 }

@@ -8,7 +8,7 @@ use super::location;
 use super::log_position::LogPosition;
 use crate::catalog::metadata_file;
 use crate::catalog::mirror::{self, Mirror};
-use crate::config::{Config, MirrorSettings, TableName};
+use crate::config::{Config, MirrorSettings, PublishFormat, TableName};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::canonical_uri;
 use crate::table::Table;
@@ -44,6 +44,17 @@ impl Mirrors {
         outcome
     }
 
+    /// Removes the entries that are this table's, and leaves any other of the same name.
+    pub async fn remove(&self, table: &Table) -> Result<()> {
+        for (settings, connection) in self.config.mirrors.iter().zip(&self.connections) {
+            if settings.lists(&table.name) {
+                let removed = async { remove(&*self.connect(settings, connection).await?, settings, table).await };
+                removed.await.map_err(|error| error.at(format!("mirror catalog {}", settings.name)))?;
+            }
+        }
+        Ok(())
+    }
+
     async fn connect(&self, settings: &MirrorSettings, known: &OnceCell<Arc<dyn Mirror>>) -> Result<Arc<dyn Mirror>> {
         if let Some(mirror) = known.get() {
             return Ok(mirror.clone());
@@ -61,11 +72,31 @@ async fn update(mirror: &dyn Mirror, settings: &MirrorSettings, table: &mut Tabl
     }
     for &format in &settings.published {
         if table.settings().publish.contains(&format) || LogPosition::read(table, format).await?.visible.is_some() {
-            let name = TableName::new(&table.name.namespace, &format!("{}_{}", table.name.table, format.name()));
+            let name = published_name(table, format);
             mirror.describe(&name, format, &location(table, format), &table.columns()?).await?;
         }
     }
     Ok(())
+}
+
+async fn remove(mirror: &dyn Mirror, settings: &MirrorSettings, table: &Table) -> Result<()> {
+    for &format in &settings.published {
+        let (name, own) = (published_name(table, format), canonical_uri(&location(table, format)));
+        if mirror.described(&name).await?.is_some_and(|uri| canonical_uri(&uri) == own) {
+            mirror.drop_table(&name).await?;
+        }
+    }
+    if settings.iceberg
+        && let Some(uri) = mirror.pointer(&table.name).await?
+        && is_earlier_version(table, &uri).await?
+    {
+        mirror.drop_table(&table.name).await?;
+    }
+    Ok(())
+}
+
+fn published_name(table: &Table, format: PublishFormat) -> TableName {
+    TableName::new(&table.name.namespace, &format!("{}_{}", table.name.table, format.name()))
 }
 
 fn directory_of(uri: &str) -> Option<String> {

@@ -44,6 +44,14 @@ pub fn location(table: &Table, format: PublishFormat) -> String {
     }
 }
 
+/// The files of the table's published versions, in the steps in which to delete them. The file that shows whose a log
+/// is comes last. `is_alone` says that no other table has files in the same location.
+pub async fn files_to_drop(table: &Table, is_alone: bool) -> Result<Vec<Vec<String>>> {
+    let mut steps = delta::log::files_to_drop(table).await?;
+    steps.extend(hudi::stored::files_to_drop(table, is_alone).await?);
+    Ok(steps)
+}
+
 impl LogPosition {
     pub async fn read(table: &Table, format: PublishFormat) -> Result<Self> {
         match format {

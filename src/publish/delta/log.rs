@@ -205,6 +205,23 @@ pub async fn forget(table: &Table, horizon_ms: i64) -> Result<()> {
     table.delete_files(unused).await
 }
 
+/// Nothing unless the newest version was published from this table.
+pub async fn files_to_drop(table: &Table) -> Result<Vec<Vec<String>>> {
+    let listing = Listing::read(table).await?;
+    let Some(&version) = listing.commits.last() else { return Ok(Vec::new()) };
+    if snapshot_of(table, version).await?.is_none() {
+        return Ok(Vec::new());
+    }
+    let newest = format!("/{version:020}.json");
+    let mut files: Vec<String> = listing.files.into_values().flatten().filter(|uri| !uri.ends_with(&newest)).collect();
+    files.push(format!("{}/_last_checkpoint", directory(table)));
+    for vectors in [VECTORS, EARLIER_VECTORS] {
+        let listed = table.store().list(&format!("{}/{vectors}", root(table))).await?;
+        files.extend(listed.into_iter().map(|file| file.uri).filter(|uri| id_in(uri).is_some()));
+    }
+    Ok(vec![files, vec![commit_uri(table, version)]])
+}
+
 fn id_in(vectors_uri: &str) -> Option<Uuid> {
     vectors_uri.rsplit_once("/deletion_vector_")?.1.strip_suffix(".bin")?.parse().ok()
 }

@@ -119,3 +119,25 @@ pub async fn log_position(table: &Table) -> Result<LogPosition> {
     }
     Ok(log_position)
 }
+
+/// Nothing if the timeline is another table's, or has another writer's instants. Unless the table `is_alone` in its
+/// location, data files and their claims may be the other's.
+pub async fn files_to_drop(table: &Table, is_alone: bool) -> Result<Vec<Vec<String>>> {
+    if log_position(table).await?.problem.is_some() {
+        return Ok(Vec::new());
+    }
+    let (listing, directory) = (Listing::read(table).await?, table.hudi_directory());
+    let mut files = Vec::new();
+    if is_alone {
+        files.extend(listing.claims.iter().map(|file| timeline_uri(table, &format!(".frazil/{file}.claim"))));
+    }
+    let Some(&newest) = listing.plans.last() else { return Ok(vec![files]) };
+    files.extend(listing.instants.iter().map(|name| timeline_uri(table, name)));
+    files.extend(listing.plans.range(..newest).map(|number| plan_uri(table, *number)));
+    files.push(format!("{directory}/.hoodie_partition_metadata"));
+    if is_alone {
+        files.extend(base_files(table).await?.iter().map(|file| format!("{directory}/{file}")));
+    }
+    // Readers list the directory, and would take what is left for the whole table. Without its properties they fail.
+    Ok(vec![vec![timeline_uri(table, "hoodie.properties")], files, vec![plan_uri(table, newest)]])
+}

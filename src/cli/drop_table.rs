@@ -1,0 +1,74 @@
+//! The command `drop`, which asks first, and what `maintain` says of the changelogs of dropped tables.
+
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
+
+use super::output::print;
+use crate::admin::{self, Abandoned, DropPlan, Expiry};
+use crate::config::{Config, DeadLetterTarget};
+use crate::error::{Error, Result};
+use crate::observe::safe_line;
+
+fn describe(config: &Config, plan: &DropPlan) -> Vec<String> {
+    let location = plan.main.metadata().location();
+    let mut lines = vec![match plan.keeps_files {
+        true => format!("Its files in {location} stay, since its property gc.enabled is false."),
+        false => format!("Its files in {location} go with it, and so do its Delta Lake and Hudi versions."),
+    }];
+    lines.extend(plan.internal.iter().map(|table| format!("Its internal table {} goes.", table.name)));
+    if let DeadLetterTarget::Topic(topic) = &config.dead_letter_target {
+        lines.push(format!("Its dead letters in topic {topic} stay."));
+    } else {
+        lines.extend(plan.own_topics.iter().map(|topic| format!("Any dead letters of topic {topic} go.")));
+        for topic in &plan.shared_topics {
+            lines.push(format!("Any dead letters of topic {topic} stay, since another table may need them."));
+        }
+    }
+    if let Some(topic) = &plan.remade_from {
+        lines.push(format!("These settings still lead topic {topic} to it, so the next run would make it again."));
+    }
+    lines
+}
+
+fn ask(question: &str) -> std::io::Result<bool> {
+    write!(std::io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+pub async fn drop_table(config: Arc<Config>, name: &str, is_confirmed: bool) -> Result<()> {
+    let mut plan = admin::plan_drop(&config, name).await?;
+    let name = plan.main.name.clone();
+    if !is_confirmed && !std::io::stdin().is_terminal() {
+        return Err(Error::bad_setting(format!("there is no terminal to ask on; pass --yes to drop table {name}")));
+    }
+    print(safe_line(&format!("Table {name}:")))?;
+    for line in describe(&config, &plan) {
+        print(safe_line(&format!("  {line}")))?;
+    }
+    if !is_confirmed && !ask(&safe_line(&format!("Drop {name} for good?"))).map_err(Error::stop)? {
+        return Err(Error::stop("nothing was dropped"));
+    }
+    admin::drop_table(&config, &mut plan).await?;
+    print(safe_line(&format!("{name} is dropped")))
+}
+
+pub async fn expire_abandoned(config: &Config, dry_run: bool) -> Result<()> {
+    let report = |found: &Abandoned| {
+        let Abandoned { changelog, main, expiry } = found;
+        let outcome = match expiry {
+            Expiry::Undecided(cause) => format!("may be gone; this changelog stays until that is certain: {cause}"),
+            Expiry::Off => "is gone; this changelog stays, since trimming or expiry is off".to_owned(),
+            Expiry::At { due_ms } => {
+                let due = chrono::DateTime::from_timestamp_millis(*due_ms)
+                    .unwrap_or(chrono::DateTime::<chrono::Utc>::MAX_UTC);
+                format!("is gone; this changelog expires at {}", due.format("%Y-%m-%dT%H:%M:%SZ"))
+            }
+            Expiry::Due if dry_run => "is gone; would remove this changelog and its state".to_owned(),
+            Expiry::Due => "is gone; removed this changelog and its state".to_owned(),
+        };
+        print(safe_line(&format!("{changelog}: its table {main} {outcome}")))
+    };
+    admin::expire_abandoned(config, dry_run, &report).await
+}
