@@ -1,5 +1,5 @@
 //! The work of the one-off commands: `check`, `verify`, `rebuild`, `resnapshot`, `purge`, `maintain`, `publish`,
-//! `translate` and `claim`.
+//! `translate`, `claim` and `drop`.
 //!
 //! It uses the catalog and the storage, reads Kafka and the schema registry without joining a consumer group, and keeps
 //! temporary copies of tables in the state directory. Results go to the caller, which prints them.
@@ -7,11 +7,13 @@
 //! `check` and `verify` change no table. `rebuild` replaces a table's rows in one commit, so readers see the old rows
 //! until then. Each step of `purge` can be repeated after a kill.
 
+mod abandoned;
 mod check;
 mod check_group;
 mod claim;
 mod compare;
 mod completeness;
+mod drop_table;
 mod erase;
 mod erase_filter;
 mod finding;
@@ -31,8 +33,10 @@ mod target;
 mod translate;
 mod verify;
 
+pub use self::abandoned::{Abandoned, Expiry, expire_abandoned};
 pub use self::check::run_checks;
 pub use self::claim::claim_table;
+pub use self::drop_table::{DropPlan, drop_table, plan_drop};
 pub use self::erase::{Erasure, erase_rows};
 pub use self::finding::{Finding, Findings};
 pub use self::maintain::{Maintained, maintain_tables};

@@ -6,7 +6,7 @@ use super::output::print;
 use crate::admin::{self, Erasure, Finding, Findings, Maintained, Purge, RebuildRequest};
 use crate::change::Shard;
 use crate::config::{Config, PublishFormat, Resnapshot};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::maintain::Work;
 use crate::observe::safe_line;
 use crate::publish::Mirrors;
@@ -56,7 +56,11 @@ pub async fn maintain(config: &Config, name: Option<&str>, shard: Shard, dry_run
         }
         Ok(())
     };
-    admin::maintain_tables(config, name, shard, dry_run, &report).await
+    let maintained = admin::maintain_tables(config, name, shard, dry_run, &report).await;
+    if name.is_some() || !shard.is_first() || maintained.as_ref().is_err_and(|error| error.kind == ErrorKind::Outage) {
+        return maintained;
+    }
+    maintained.and(super::drop_table::expire_abandoned(config, dry_run).await)
 }
 
 pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat]) -> Result<()> {

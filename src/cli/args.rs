@@ -263,6 +263,14 @@ pub enum Command {
         /// The table, as namespace.table
         table: String,
     },
+    /// Remove a table with its files, its changelog and its state, after asking
+    Drop {
+        /// The table, as namespace.table
+        table: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
     /// Show which engine reads which delete format
     Readers,
     /// Print a shell's completion script

@@ -10,6 +10,7 @@ mod allocator;
 mod args;
 mod convert;
 mod demo;
+mod drop_table;
 #[cfg(feature = "floor")]
 pub mod floor;
 mod history;
@@ -133,6 +134,7 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
             admin::erase(&*common.config_with(None, &JobFlags::of_brokers(brokers))?, &table, &filter, dry_run).await
         }
         Command::Claim { table } => admin::claim(&*config()?, &table).await,
+        Command::Drop { table, yes } => drop_table::drop_table(config()?, &table, yes).await,
         Command::Readers => readers(),
         Command::Completions { shell } => {
             let mut script: Vec<u8> = Vec::new();

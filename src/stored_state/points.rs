@@ -244,3 +244,30 @@ pub async fn forget(points: &mut Table, group: &str) -> Result<()> {
     let landed = points.commit_on_head(Edit { added, removed, properties, ..Edit::default() }).await?;
     landed.map(drop).ok_or_else(|| Error::stale(format!("{} changed meanwhile", points.name)))
 }
+
+/// Takes a table that is dropped out of all points. A group that has no other table begins anew.
+pub async fn forget_table(points: &mut Table, table: &TableName) -> Result<()> {
+    let (stored, table) = (Stored::read(points).await?, table.to_string());
+    let mut kept: Vec<bool> = (0..stored.0[0].len()).map(|row| stored.text(1, row) != table).collect();
+    if !kept.contains(&false) {
+        return Ok(());
+    }
+    let (mut writer, mut edit) = (TableWriter::new(points, points.schema().clone(), false)?, Edit::default());
+    for (group, mut newest) in newest_of_all(points)? {
+        if newest.sequences.remove(&table).is_some() {
+            let json = if newest.sequences.is_empty() {
+                for row in stored.rows_of(&group) {
+                    kept[row] = false;
+                }
+                String::new()
+            } else {
+                serde_json::to_string(&newest)?
+            };
+            edit.properties.insert(format!("{PROPERTY_PREFIX}{group}"), json);
+        }
+    }
+    writer.write(&stored.only(kept)?, &[]).await?;
+    (edit.added, edit.removed) = (writer.into_files().await?, points.contents().await?.files().cloned().collect());
+    let landed = points.commit_on_head(edit).await?;
+    landed.map(drop).ok_or_else(|| Error::stale(format!("{} changed meanwhile", points.name)))
+}

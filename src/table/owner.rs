@@ -33,7 +33,7 @@ fn is_foreign(committed: &str, history: &[&str]) -> bool {
 }
 
 impl Table {
-    fn owner_uri(&self) -> String {
+    pub fn owner_uri(&self) -> String {
         format!("{}/frazil-{}.owner", self.metadata_directory(), self.metadata().uuid())
     }
 
@@ -79,6 +79,9 @@ impl Table {
     /// Fails if the files belong to another catalog, or to a later state of this one. Returns the recorded metadata
     /// file.
     pub async fn check_owner(&mut self) -> Result<Option<String>> {
+        if self.property(profile::DROPPING) == Some(true) {
+            return Err(Error::stop(format!("it is partly dropped; finish that with `frazil drop {}`", self.name)));
+        }
         let recorded = match self.store().read(&self.owner_uri()).await {
             Ok(json) => Some(serde_json::from_slice::<Owner>(&json).map_err(|error| {
                 Error::stop(format!("{} is damaged ({error}); run `frazil claim {}`", self.owner_uri(), self.name))

@@ -36,6 +36,10 @@ pub const ERASING: &str = "frazil.erasing";
 pub const TRANSLATED_FROM: &str = "frazil.translated-from";
 /// The entry of such a table's snapshot summaries that names the source's version.
 pub const TRANSLATED_VERSION: &str = "frazil.translated-version";
+/// Says that the table is being dropped, so some of its files may be gone.
+pub const DROPPING: &str = "frazil.dropping";
+/// On a changelog: when its main table was first found to be gone.
+pub const MISSED: &str = "frazil.table-missed-ms";
 /// See [`super::Table::generation`].
 pub const GENERATION: &str = "frazil.generation";
 

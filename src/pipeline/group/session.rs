@@ -176,7 +176,10 @@ impl Session {
             none => *none = points::load(&group.catalog, &group.process.config.settings_of(&points::name())).await?,
         }
         let stored = self.points.as_ref().map(|table| points::newest(table, &group.topic)).transpose()?.flatten();
-        if stored.map_or(0, |stored| stored.number) != self.newest.number {
+        // `frazil drop` takes a table out of the points.
+        let has_lost_a_table =
+            stored.as_ref().is_some_and(|own| self.rows.iter().any(|row| !own.sequences.contains_key(&row.table)));
+        if has_lost_a_table || stored.map_or(0, |stored| stored.number) != self.newest.number {
             return Ok(false);
         }
         for member in members.iter_mut().filter(|member| !member.has_failed()) {
