@@ -19,6 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from bed import readers
 from bed.frazil import FORMATS, Frazil, binary
 from bed.process import Process
@@ -244,9 +246,22 @@ class Soak:
             return
         for source in self._sources:
             location = self._locations()[source.table]
-            if difference := source.difference(readers.read_duckdb(location)):
-                self._problem(f"{location} has wrong rows: {difference}")
+            if not (difference := source.difference(readers.read_duckdb(location))):
+                continue
+            # DuckDB 1.5.5 misreads some snapshots with deletion vectors, so Iceberg's own reader decides.
+            if not (confirmed := source.difference(self._read_with_java(location))):
+                self._note("tables that only DuckDB read wrongly", f"{location}: {difference}")
+                continue
+            # Expiry would soon delete the evidence.
+            kept = self._options.directory / f"wrong-{self._elapsed():.0f}-{source.table}"
+            with contextlib.suppress(shutil.Error):
+                shutil.copytree(self._frazil.local_warehouse(), kept)
+            self._problem(f"{location} has wrong rows: {confirmed}. A copy of the warehouse is in {kept}")
         self._note("checks", f"{len(self._sources)} tables")
+
+    def _read_with_java(self, location: str) -> pa.Table:
+        with contextlib.closing(readers.JavaReader(self._options.directory)) as java:
+            return java.read(location)
 
     def _sample(self) -> None:
         process = Path(f"/proc/{self._worker.popen.pid}")
