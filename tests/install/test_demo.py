@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from pyiceberg.catalog.sql import SqlCatalog
 from bed import readers
 from bed.cache import CACHE, CHECKOUT
 from bed.frazil import binary
+
+PAGE = CHECKOUT / "src/api/page"
 
 
 def output(*command, cwd):
@@ -31,6 +35,43 @@ def check_demo(program, directory):
             assert table["name"] in printed
             scanned = output(program, "scan", table["name"], "--format", "jsonl", cwd=directory).count("\n")
             assert len(readers.read_duckdb(catalog.load_table(table["name"]).metadata_location)) == scanned > 0
+
+
+def check_page(frazil, feed):
+    """The page's files must be inside the binary, since the checkout is still there for it to read."""
+    from bed.api import Worker  # The quick tier has no parser for the metrics.
+
+    feed.send(feed.orders.snapshot(3))
+    program = Path(binary()).read_bytes()
+    with Worker(frazil, "run") as worker:
+        worker.process.wait_until(lambda: feed.table.encode() in worker.ask("GET", "/status").body, "the page's data")
+        page = worker.ask("GET", "/ui")
+        assert page.status == 200
+        files = sorted(path for path in PAGE.rglob("*") if path.suffix in (".js", ".css", ".svg"))
+        assert files
+        for path in files:
+            served = worker.ask("GET", f"/ui/{path.relative_to(PAGE)}")
+            assert (served.status, served.body) == (200, path.read_bytes()), path
+            assert served.body in program, path
+
+
+def test_the_binary_holds_the_page(frazil, feed):
+    check_page(frazil, feed)
+
+
+def test_the_package_has_the_files_that_the_build_reads():
+    manifest = tomllib.loads((CHECKOUT / "Cargo.toml").read_text())
+    included = [CHECKOUT / path.lstrip("/") for path in manifest["package"]["include"]]
+    embedded = [
+        (source.parent / path).resolve()
+        for source in CHECKOUT.glob("src/**/*.rs")
+        for path in re.findall(r'include_(?:str|bytes)!\(\s*"([^"]+)"', source.read_text())
+    ]
+    assert PAGE / "index.html" in embedded
+    examples = [CHECKOUT / example["path"] for example in manifest["example"]]
+    for path in [*embedded, *examples, CHECKOUT / "build.rs", CHECKOUT / "Cargo.lock"]:
+        assert path.is_file()
+        assert any(path.is_relative_to(each) for each in included), path
 
 
 def test_the_demo_runs_twice(tmp_path):
@@ -60,6 +101,9 @@ def from_package(scratch, target):
     output("cargo", "package", "--locked", "--allow-dirty", "--no-verify", "--target-dir", target, cwd=CHECKOUT)
     with tarfile.open(max(target.glob("package/frazil-*.crate"), key=os.path.getmtime)) as crate:
         crate.extractall(scratch / "crate", filter="data")
+    # A package's files have an old date, so Cargo would take the checkout's binary for theirs and build nothing.
+    for path in (scratch / "crate").rglob("*"):
+        os.utime(path)
     return ["--path", *(scratch / "crate").iterdir()]
 
 
@@ -70,8 +114,13 @@ def from_git(_scratch, _target):
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("source", [from_checkout, from_package, from_git])
-def test_an_installed_binary_runs_the_demo(tmp_path, source):
+def test_an_installed_binary_runs_the_demo_and_serves_the_page(tmp_path, frazil, feed, monkeypatch, source):
+    # With the build directory and the profile of tests/run, only Frazil's own crate is compiled again.
     target = Path(os.environ.get("CARGO_TARGET_DIR", CACHE / "target"))
-    options = ["--locked", "--debug", "--root", tmp_path / "root", "--target-dir", target]
+    options = ["--locked", "--root", tmp_path / "root", "--target-dir", target]
     output("cargo", "install", *options, *source(tmp_path, target), cwd=tmp_path)
-    check_demo(tmp_path / "root" / "bin" / "frazil", tmp_path)
+    program, empty = tmp_path / "root" / "bin" / "frazil", tmp_path / "empty"
+    empty.mkdir()
+    check_demo(program, empty)
+    monkeypatch.setenv("FRAZIL_BIN", str(program))
+    check_page(frazil, feed)
