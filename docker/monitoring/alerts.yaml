@@ -1,4 +1,5 @@
 # Every worker reports every table's gauges, hence the max. Counters are each worker's own, hence the sum.
+# docs/monitoring.md says what to do about each alert.
 groups:
   - name: frazil
     rules:
@@ -30,11 +31,23 @@ groups:
         annotations:
           summary: A worker is not ready. Its /readyz says why, if asked with the API's token.
 
-      # Keep this well above the longest commit interval.
+      # Keep this well above the longest commit interval, and above Debezium's heartbeat.interval.ms.
+      - alert: FrazilTableStale
+        expr: >-
+          max by (connector, table) (frazil_table_staleness_seconds) > 900
+          unless on (connector) frazil_connector_state{state=~"paused|stopped"} == 1
+          unless on (connector, table) frazil_table_state{state="paused"} == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.table }} is more than 15 minutes behind its source. If it has no lag, look at Debezium."
+
+      # This one needs neither source times nor heartbeats. Keep it well above the longest commit interval.
       - alert: FrazilTableBehind
         expr: >-
           max by (connector, table) (frazil_lag_seconds) > 900
           unless on (connector) frazil_connector_state{state=~"paused|stopped"} == 1
+          unless on (connector, table) frazil_table_state{state="paused"} == 1
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -44,7 +57,14 @@ groups:
         expr: sum by (table) (increase(frazil_dead_letters_total[15m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.table }} lacks changes that went to the dead letters."
+          summary: "{{ $labels.table }} lacks changes that went to the dead letters. `frazil dead-letters list` has the causes."
+
+      - alert: FrazilReloadFailed
+        expr: max by (connector) (frazil_config_reload_failed) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A worker refused its changed file, and runs with the old settings. The status page has the cause.
 
       - alert: FrazilDeleteFilesPileUp
         expr: max by (connector, table) (frazil_delete_files - frazil_data_files) > 100

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import kubernetes_validate
@@ -11,8 +10,9 @@ import pytest
 import yaml
 
 from bed.api import EVERY_ADDRESS
-from bed.cache import CHECKOUT, install_package, locked
+from bed.cache import CHECKOUT
 from bed.install import conda
+from bed.servers import prometheus
 
 DOCKER = CHECKOUT / "docker"
 MONITORING = DOCKER / "monitoring"
@@ -46,6 +46,11 @@ CASES = {
             'frazil_connector_state{connector="c",state="paused"}': "1x90",
         },
     ),
+    "FrazilTableStale": (
+        {'frazil_table_staleness_seconds{connector="c",table="t"}': "0+60x90"},
+        {'frazil_table_staleness_seconds{connector="c",table="t"}': "10x90", "frazil_freshness_seconds": "0+60x90"},
+    ),
+    "FrazilReloadFailed": ({"frazil_config_reload_failed": "1x90"}, {"frazil_config_reload_failed": "1x70 0x20"}),
     "FrazilDeadLetters": ({"frazil_dead_letters_total": "0+0x75 1+0x15"}, {"frazil_dead_letters_total": "7+0x90"}),
     "FrazilDeleteFilesPileUp": (
         {"frazil_delete_files": "500+0x90", "frazil_data_files": "10+0x90"},
@@ -58,27 +63,14 @@ CASES = {
 }
 
 
-def has_package(name):
-    return b"Version:" in subprocess.run(["apt-cache", "show", name], capture_output=True).stdout
-
-
-def check(*command, cwd=None):
-    done = subprocess.run([str(word) for word in command], cwd=cwd, capture_output=True, text=True)
+def check(*command):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")
 def promtool():
-    """Debian's package is only unpacked, since installing it would start a Prometheus server."""
-    if path := shutil.which("promtool"):
-        return path
-    with locked("promtool") as directory:
-        if not (directory / "usr/bin/promtool").exists():
-            if not has_package("prometheus"):
-                install_package("dpkg")  # Which fetches apt's lists.
-            check("apt-get", "download", "promtool" if has_package("promtool") else "prometheus", cwd=directory)
-            check("dpkg-deb", "--extract", *directory.glob("*.deb"), directory)
-        return directory / "usr/bin/promtool"
+    return prometheus.program("promtool")
 
 
 def test_the_dockerfile_is_clean_and_copies_what_is_there():
@@ -166,22 +158,43 @@ def test_prometheus_takes_its_settings_and_the_dashboards_queries(promtool, tmp_
     check(promtool, "check", "rules", tmp_path / "queries.yaml")
 
 
-@pytest.mark.parametrize("alert", [rule["alert"] for rule in RULES])
-def test_an_alert_fires_only_when_it_should(promtool, tmp_path, alert):
-    def case(series, count):
-        firing = f'count(ALERTS{{alertname="{alert}",alertstate="firing"}}) or vector(0)'
-        return {
+def check_firing(promtool, directory, alert, *cases):
+    """A case is series, and how many alerts of that name they must raise."""
+    firing = f'count(ALERTS{{alertname="{alert}",alertstate="firing"}}) or vector(0)'
+    tests = [
+        {
             "interval": "1m",
             "input_series": [{"series": name, "values": values} for name, values in series.items()],
             "promql_expr_test": [
                 {"expr": firing, "eval_time": "80m", "exp_samples": [{"labels": "{}", "value": count}]}
             ],
         }
+        for series, count in cases
+    ]
+    (directory / "cases.yaml").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": tests}))
+    check(promtool, "test", "rules", directory / "cases.yaml")
 
+
+@pytest.mark.parametrize("alert", [rule["alert"] for rule in RULES])
+def test_an_alert_fires_only_when_it_should(promtool, tmp_path, alert):
     bad, good = CASES[alert]
-    cases = {"rule_files": [str(MONITORING / "alerts.yaml")], "tests": [case(bad, 1), case(good, 0)]}
-    (tmp_path / "cases.yaml").write_text(json.dumps(cases))
-    check(promtool, "test", "rules", tmp_path / "cases.yaml")
+    check_firing(promtool, tmp_path, alert, (bad, 1), (good, 0))
+
+
+@pytest.mark.parametrize(
+    ("alert", "gauge"),
+    [("FrazilTableStale", "frazil_table_staleness_seconds"), ("FrazilTableBehind", "frazil_lag_seconds")],
+)
+def test_a_pause_silences_only_what_was_paused(promtool, tmp_path, alert, gauge):
+    behind = {f'{gauge}{{connector="c",table="{table}"}}': "0+60x90" for table in "ab"}
+    table = {'frazil_table_state{connector="c",table="a",state="paused"}': "1x90"}
+    connector = {'frazil_connector_state{connector="c",state="paused"}': "1x90"}
+    check_firing(promtool, tmp_path, alert, (behind, 2), (behind | table, 1), (behind | connector, 0))
+
+
+def test_the_manual_says_what_to_do_about_each_alert():
+    headings = re.findall(r"^### `(Frazil\w+)`$", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    assert headings == [rule["alert"] for rule in RULES]
 
 
 def test_the_dashboard_and_the_alerts_use_metrics_that_a_worker_has(feed, start):
@@ -189,6 +202,7 @@ def test_the_dashboard_and_the_alerts_use_metrics_that_a_worker_has(feed, start)
     worker = start("run")
     worker.wait_for_offsets(feed.group, feed.ends())
     worker.process.wait_until(lambda: worker.metric("frazil_materialize_seconds_count"), "a timed cut")
+    worker.process.wait_until(lambda: worker.metric("frazil_table_staleness_seconds") is not None, "a staleness", 30)
     queries = " ".join(each["expr"] for each in RULES + [target for panel in PANELS for target in panel["targets"]])
     samples = worker.samples()
     assert set(re.findall(r"frazil_\w+", queries)) <= {sample.name for sample in samples}
