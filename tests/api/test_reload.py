@@ -66,7 +66,7 @@ def test_under_load_a_table_is_added_and_one_changes_while_a_third_misses_no_com
     worker = start("run")
 
     def commits():
-        return [own.timestamp_ms for own in readers.load(frazil.location(steady.table)).snapshots()]
+        return sorted(own.timestamp_ms for own in readers.load(frazil.location(steady.table)).snapshots())
 
     with changing(*feeds):
         worker.process.wait_until(lambda: changed.stored() and steady.stored(), "the first commits")
