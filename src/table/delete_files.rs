@@ -95,14 +95,22 @@ pub fn parse_vector(blob: &[u8]) -> Option<RoaringBitmap> {
 }
 
 /// One Puffin file, with a vector for each data file.
-pub async fn write_vectors(table: &Table, deletes: &[Positions<'_>]) -> Result<Vec<NewFile>> {
+pub async fn write_vectors<'a>(table: &Table, deletes: &[Positions<'a>]) -> Result<Vec<NewFile>> {
     if deletes.is_empty() {
         return Ok(Vec::new());
     }
     let (path, started_ms) = (table.new_data_path("-deletes.puffin"), clock::now_ms());
+    let frame = |own: &Positions<'a>| Ok((*own, frame_vector(own.1)?));
+    let mut framed = deletes.iter().map(frame).collect::<Result<Vec<_>>>()?;
+    // DuckDB 1.5 reads ahead by up to a vector's length, and applies that vector in place of any other that it got whole
+    // this way. So each vector ends further than that behind the one before it.
+    framed.sort_by_key(|(_, blob)| blob.len());
     let (mut bytes, mut spans, mut blobs) = (PUFFIN_MAGIC.to_vec(), Vec::new(), Vec::new());
-    for (data, positions) in deletes {
-        let (offset, blob) = (bytes.len(), frame_vector(positions)?);
+    for ((data, positions), blob) in &framed {
+        if spans.last().is_some_and(|(_, length)| *length == blob.len() as i64) {
+            bytes.push(0);
+        }
+        let offset = bytes.len();
         let properties = json!({"referenced-data-file": data.path(), "cardinality": positions.len().to_string()});
         // The snapshot and its sequence number are inherited, which the specification writes as -1.
         blobs.push(json!({"type": "deletion-vector-v1", "fields": [RESERVED_FIELD_ID_POS], "snapshot-id": -1, "sequence-number": -1, "offset": offset, "length": blob.len(), "properties": properties}));
@@ -135,7 +143,7 @@ pub async fn write_vectors(table: &Table, deletes: &[Positions<'_>]) -> Result<V
             sequence: None,
         })
     };
-    deletes.iter().zip(spans).map(describe).collect()
+    framed.iter().map(|(own, _)| own).zip(spans).map(describe).collect()
 }
 
 pub async fn read_vector(table: &Table, entry: &Entry) -> Result<RoaringBitmap> {

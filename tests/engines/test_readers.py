@@ -15,7 +15,9 @@ from pyiceberg.manifest import DataFileContent, ManifestEntryStatus
 
 from bed import readers
 from bed.frazil import FORMATS, Frazil
+from bed.jobs.sink import ITEMS
 from bed.sources.orders import Dump, Orders, assert_same_rows
+from bed.stream.debezium import Table
 
 TOPIC, TABLE = "shop.public.orders", "shop_public.orders"
 
@@ -73,6 +75,18 @@ def test_java_reads_every_step(history, java):
 def test_duckdb_reads_every_step(history):
     for location, expected in history.steps:
         assert_same_rows(readers.read_duckdb(location), expected)
+
+
+@pytest.mark.parametrize("counts", [(900, 1, 1), (1, 900, 1), (1, 1, 900)], ids=str)
+def test_each_vector_of_a_puffin_file_reaches_its_own_data_file(sink, java, counts):
+    sink.configure(defaults={"deletes": "vector"}, maintenance={"compact": False})
+    items = Table()
+    for file in range(len(counts)):
+        sink.feed(items.insert(id=id, v="a") for id in range(2000 * file, 2000 * file + 2000))
+    gone = {2000 * file + file + 2 * n for file, count in enumerate(counts) for n in range(count)}
+    sink.feed(items.delete(id=id) for id in sorted(gone))
+    for read in (readers.read_duckdb, readers.read_pyiceberg, java.read):
+        assert set(read(sink.locations()[ITEMS])["id"].to_pylist()) == set(range(2000 * len(counts))) - gone
 
 
 @only("position", "vector", "rewrite")
