@@ -5,14 +5,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use crate::change::{Event, FoldMemory, Key, Offsets, Op, RecordFormat, SourceOrder};
+use super::swap::key_property;
+use crate::change::{Cause, Event, FoldMemory, Key, Offsets, Op, Position, RecordFormat, SourceOrder};
 use crate::changelog;
 use crate::config::Mode;
-use crate::dead_letters::Place;
-use crate::error::Result;
+use crate::dead_letters::{Failures, Place};
+use crate::error::{Error, Result};
 use crate::materialize::identity;
 use crate::table::Table;
 use crate::table::profile::Profile;
+use crate::table::state::State;
+
+pub const REMEDY: &str = "Have Debezium take a new snapshot, and run `frazil rebuild`";
 
 /// Why the table's rows cannot be replaced key by key, as the end of a sentence.
 pub fn unfit(main: &Table, profile: &Profile) -> Option<&'static str> {
@@ -30,6 +34,22 @@ pub fn unfit(main: &Table, profile: &Profile) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// Fails unless single rows of the copy can go into the table. `state` and `folded` are their expanded states.
+pub fn check_folds(main: &Table, state: &State, copy: &Table, folded: &State) -> Result<()> {
+    // Values that are lacking are judged key by key.
+    let is_open = |cause: &&Cause| **cause != Cause::UnavailableValue && !main.settings().accepts(**cause);
+    if let Some(cause) = folded.losses.keys().find(is_open) {
+        return Err(Error::stop(format!("the records that are left do not decide its rows ({cause}). {REMEDY}")));
+    }
+    if state.snapshot_ms.is_some() || folded.snapshot_ms.is_some() {
+        return Err(Error::stop("a snapshot of the source is still to be compared with its rows; replay after that"));
+    }
+    if state.fold.len() > 1 || folded.fold.len() > 1 || key_property(copy) != key_property(main) {
+        return Err(Error::stop(format!("it has several source tables, or its key has changed. {REMEDY}")));
+    }
+    Ok(())
 }
 
 /// What is known of the topic around the letters.
@@ -69,22 +89,26 @@ impl Surroundings<'_> {
 
 #[derive(Default)]
 pub struct Patch {
-    /// The keys whose rows are to be the copy's.
-    pub keys: HashSet<Key>,
-    /// The letters that the copy does not decide, each with the reason.
-    pub undecided: BTreeMap<Place, &'static str>,
+    /// The keys whose rows are to be the copy's, each with its letters.
+    pub letters: HashMap<Key, Vec<Place>>,
 }
 
-/// Those of the keys that have an unchanged TOAST value which no earlier change in the copy's changelog gives.
+/// Those of the keys that have an unchanged TOAST value which no earlier change in the copy's changelog gives, or
+/// whose rows have moved to another key with such a value.
 async fn lacking_values(copy: &Table, log: &Table, key: &[String], keys: &HashSet<Key>) -> Result<HashSet<Key>> {
     let identity = identity(&copy.columns()?, key, copy.settings());
     // The partition in which each key has had a whole row.
     let (mut bases, mut lacking) = (HashMap::<Key, i32>::new(), HashSet::new());
+    let (mut deletes, mut moves) = (Vec::<(Position, Key)>::new(), HashSet::<Position>::new());
     let mut reader = changelog::read(log, &identity.columns).await?;
     while let Some(changelog::Batch { events, arrays, .. }) = reader.next().await? {
+        // The two halves of a key change share a position.
+        let is_move = |event: &&Event| event.op == Op::Create && event.unavailable.is_some();
+        moves.extend(events.iter().filter(is_move).filter_map(|event| event.position));
         for (event, key) in events.iter().zip(identity.hash(&arrays)).filter(|(_, key)| keys.contains(key)) {
             if !event.leaves_row() {
                 bases.remove(&key);
+                deletes.extend(event.position.map(|position| (position, key)));
             } else if event.unavailable().is_empty() {
                 bases.insert(key, event.at.partition);
             } else if event.op != Op::Update || bases.get(&key) != Some(&event.at.partition) {
@@ -92,16 +116,19 @@ async fn lacking_values(copy: &Table, log: &Table, key: &[String], keys: &HashSe
             }
         }
     }
+    lacking.extend(deletes.into_iter().filter(|(position, _)| moves.contains(position)).map(|(_, key)| key));
     Ok(lacking)
 }
 
-/// `copy` is the fold of the topic from `starts`, and `memory` that of the main table at the same cut.
+/// `copy` is the fold of the topic from `starts`, and `memory` that of the main table at the same cut. Adds to
+/// `undecided` the letters that the copy does not decide.
 pub async fn plan(
     copy: &Table,
     key: &[String],
     memory: &FoldMemory,
     starts: &Offsets,
     letters: &BTreeSet<Place>,
+    undecided: &mut Failures,
 ) -> Result<Patch> {
     let (mut around, mut patch) = (Surroundings { memory, starts, firsts: BTreeMap::new() }, Patch::default());
     let (mut found, mut lacking) = (BTreeMap::<Place, Vec<(Event, Key)>>::new(), HashSet::new());
@@ -124,18 +151,22 @@ pub async fn plan(
     }
     for place in letters {
         let Some(events) = found.get(place) else {
-            patch.undecided.insert(place.clone(), "Kafka no longer has its record");
+            undecided.insert(place.clone(), "Kafka no longer has its record".to_owned());
             continue;
         };
         let objection = events.iter().find_map(|(event, hash)| {
-            let lacks_value =
-                lacking.contains(hash).then_some("Kafka does not have an unchanged TOAST value of its row");
+            let lacks_value = lacking
+                .contains(hash)
+                .then_some("an unchanged TOAST value of its row is gone, or has moved to another key");
             around.objection(event).or(lacks_value)
         });
-        match objection {
-            Some(why) => _ = patch.undecided.insert(place.clone(), why),
-            // An erased event has lost its key, and has nothing to apply.
-            None => patch.keys.extend(events.iter().filter(|(event, _)| !event.is_erased()).map(|(_, hash)| *hash)),
+        if let Some(why) = objection {
+            undecided.insert(place.clone(), why.to_owned());
+            continue;
+        }
+        // An erased event has lost its key, and has nothing to apply.
+        for (_, hash) in events.iter().filter(|(event, _)| !event.is_erased()) {
+            patch.letters.entry(*hash).or_default().push(place.clone());
         }
     }
     Ok(patch)

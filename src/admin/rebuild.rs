@@ -1,6 +1,6 @@
 //! Folds a table's topics again from their earliest offsets, and swaps the result in with one commit.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::Path;
 
 use iceberg::spec::Schema;
@@ -10,9 +10,9 @@ use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
 use super::forget::{check_can_forget, forget_unmasked};
 use super::letters::remove_rebuilt;
 use super::refold::Refold;
-use super::swap::{Swap, key_property, write_patched, write_rows};
+use super::swap::{Swap, key_property, write_rows};
 use super::target::find_table_to_rewrite;
-use crate::change::{Cause, Key, Offsets};
+use crate::change::{Cause, Offsets};
 use crate::config::{Config, Mode, Rules};
 use crate::coordinator::{exclusion, shaping};
 use crate::dead_letters::{DeadLetters, Failures};
@@ -87,7 +87,7 @@ impl Rebuilding {
     }
 
     /// The copy follows the rules of the start. It could bring back a column that has been purged since.
-    async fn check_rules(&mut self) -> Result<()> {
+    pub async fn check_rules(&mut self) -> Result<()> {
         self.main.refresh().await?;
         if profile::rules(self.main.metadata())? != self.rules {
             return Err(Error::stop(format!(
@@ -111,20 +111,6 @@ impl Rebuilding {
         Ok((files.into_iter().map(|new| NewFile { generation: self.generation, ..new }).collect(), schema))
     }
 
-    /// Like `write_rows`, for the rows of `base` with only `keys` taken from the copy.
-    pub async fn write_patched(
-        &mut self,
-        config: &Config,
-        base: &Table,
-        copy: &Table,
-        keys: &HashSet<Key>,
-    ) -> Result<Vec<NewFile>> {
-        self.check_rules().await?;
-        let patched = (self.profile.key.as_slice(), keys);
-        let files = write_patched(&mut self.main, base, copy, patched, config.memory_limit / 16).await?;
-        Ok(files.into_iter().map(|new| NewFile { generation: self.generation, ..new }).collect())
-    }
-
     /// Writes all of the copy's rows, to take the place of the table's.
     pub async fn swap_for(&mut self, config: &Config, copy: &Table, view: &View) -> Result<Swap> {
         let has_whole_history = holds_whole_history(&self.main, view).unwrap_or(false);
@@ -138,6 +124,7 @@ impl Rebuilding {
             properties: HashMap::from_iter(key_property(copy).map(|key| (profile::KEY.to_owned(), key.clone()))),
             planned_in: None,
             has_whole_history,
+            may_go_back: true,
         })
     }
 

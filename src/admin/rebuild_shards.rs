@@ -225,7 +225,16 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<Rebuilt> {
     // A running sink may change the key before the commit, which must then restore the one that the shards folded by.
     let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
     let planned_in = Some(plan.epoch);
-    let swap = Swap { files, state, written_with, schema: None, properties, planned_in, has_whole_history: false };
+    let swap = Swap {
+        files,
+        state,
+        written_with,
+        schema: None,
+        properties,
+        planned_in,
+        has_whole_history: false,
+        may_go_back: true,
+    };
     let (table, rows) = own.commit(config, swap).await?;
     // The table's new epoch has ended the plan already, and what is left of it is orphans.
     let manifests = stored.parts.values().flat_map(|part| part.files.paths()).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
@@ -29,7 +29,7 @@ use crate::table::state::State;
 
 pub struct Refold {
     pub config: Arc<Config>,
-    _directory: tempfile::TempDir,
+    directory: tempfile::TempDir,
     _lock: File,
 }
 
@@ -100,7 +100,12 @@ impl Refold {
             ..TableSettings::clone(main.settings())
         };
         let config = Arc::new(config.for_refold(&main.name, &settings, topics, directory.path()));
-        Ok(Self { config, _directory: directory, _lock: lock })
+        Ok(Self { config, directory, _lock: lock })
+    }
+
+    /// For a file that is to be removed with the copy.
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
     }
 
     /// The copy will hold only these rows of the table.

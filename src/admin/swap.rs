@@ -1,17 +1,16 @@
 //! Writes a refolded copy's rows as files of the main table, and swaps such files in with one commit.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray};
+use arrow::array::ArrayRef;
 use async_trait::async_trait;
 use iceberg::spec::{Schema, SchemaRef};
 
 use super::completeness::WHOLE_EPOCH;
 use crate::change::schema::columns_of;
-use crate::change::{Column, ColumnType, Key, conform};
+use crate::change::{Column, ColumnType, Offsets, conform};
 use crate::error::{Error, Result};
-use crate::materialize::identity;
 use crate::table::evolve::{Evolution, without_ids};
 use crate::table::profile::Profile;
 use crate::table::state::State;
@@ -31,8 +30,28 @@ pub fn epoch_of(table: &Table) -> u32 {
     table.state().map_or(0, |state| state.epoch)
 }
 
+/// A new epoch tells running workers that their offsets, and the changelog, no longer count.
+pub async fn next_epoch(main: &Table) -> Result<u32> {
+    Ok(epoch_of(main).max(changelog::load(main).await?.as_ref().map_or(0, epoch_of)) + 1)
+}
+
+/// After a rollback an epoch's number is used again, so an earlier entry must not stay.
+pub fn whole_epoch_property(main: &Table, epoch: u32, has_whole_history: bool) -> Option<(String, String)> {
+    let value = if has_whole_history { epoch.to_string() } else { "none".to_owned() };
+    let is_needed = has_whole_history || main.metadata().properties().contains_key(WHOLE_EPOCH);
+    is_needed.then(|| (WHOLE_EPOCH.to_owned(), value))
+}
+
+/// Fails if rows from `cut` would undo changes that readers of the table have seen.
+pub fn check_not_past(main: &Table, cut: &Offsets) -> Result<()> {
+    if cut.covers(&main.state()?.offsets) {
+        return Ok(());
+    }
+    Err(Error::stop("the sink has gone on, and all rows must be replaced; pause the table, and replay again"))
+}
+
 /// Gives `main` the columns that the copy has gained. Those in `reshaped` keep their types.
-async fn widen(main: &mut Table, copy: &Table, reshaped: &BTreeSet<String>) -> Result<()> {
+pub async fn widen(main: &mut Table, copy: &Table, reshaped: &BTreeSet<String>) -> Result<()> {
     let mut attempts = AlterAttempts::default();
     loop {
         let (settings, mut key) = (main.settings().clone(), profile::identifier_names(main.metadata()));
@@ -71,25 +90,14 @@ fn reshaped_schema(main: &Table, copy: &Table, reshaped: &BTreeSet<String>) -> R
     main.schema_for(&Evolution { columns, ..Evolution::default() }, settings, &is_nullable)
 }
 
-/// Writes the live rows of `from` with the columns `own`, as far as `select` returns them.
-async fn copy_rows(
-    writer: &mut TableWriter,
-    from: &Table,
-    own: &[Column],
-    run_bytes: usize,
-    select: impl Fn(Vec<ArrayRef>) -> Result<Vec<ArrayRef>>,
-) -> Result<()> {
+/// Writes the live rows of `from` with the columns `own`.
+async fn copy_rows(writer: &mut TableWriter, from: &Table, own: &[Column], run_bytes: usize) -> Result<()> {
     let (columns, mut run) = (from.columns()?, Vec::<Vec<ArrayRef>>::new());
     for file in LiveRows::load(from, &from.contents().await?).await?.files.values() {
         let mut reader = file.open(from, &columns).await?;
         while let Some(arrays) = reader.next().await? {
-            let selected = select(conform(&columns, &arrays, own, arrays[0].len())?)?;
-            if selected.iter().any(|array| !array.is_empty()) {
-                run.push(selected);
-            }
-            if !run.is_empty()
-                && run.iter().flatten().map(|array| array.get_buffer_memory_size()).sum::<usize>() >= run_bytes
-            {
+            run.push(conform(&columns, &arrays, own, arrays[0].len())?);
+            if run.iter().flatten().map(|array| array.get_buffer_memory_size()).sum::<usize>() >= run_bytes {
                 writer.write(&rewrite::join(&std::mem::take(&mut run))?, &[]).await?;
             }
         }
@@ -98,35 +106,6 @@ async fn copy_rows(
         writer.write(&rewrite::join(&run)?, &[]).await?;
     }
     Ok(())
-}
-
-/// Writes the rows of `base`, an earlier state of `main`, but for `keys`, which take the copy's rows.
-pub async fn write_patched(
-    main: &mut Table,
-    base: &Table,
-    copy: &Table,
-    (key, keys): (&[String], &HashSet<Key>),
-    run_bytes: usize,
-) -> Result<Vec<NewFile>> {
-    widen(main, copy, &BTreeSet::new()).await?;
-    let own = main.columns()?;
-    // Columns are matched by name, so one that was renamed meanwhile would lose its values.
-    if !base.columns()?.iter().all(|old| own.iter().any(|new| new.name == old.name && new.id == old.id)) {
-        return Err(columns_changed());
-    }
-    let identity = identity(&own, key, main.settings());
-    let mut writer = TableWriter::new(main, main.schema().clone(), false)?;
-    for (from, is_copy) in [(base, false), (copy, true)] {
-        let select = |arrays: Vec<ArrayRef>| -> Result<Vec<ArrayRef>> {
-            let taken: BooleanArray =
-                identity.hash_row(&arrays).iter().map(|hash| Some(keys.contains(hash) == is_copy)).collect();
-            let kept: Vec<ArrayRef> =
-                arrays.iter().map(|array| arrow::compute::filter(array, &taken)).collect::<Result<_, _>>()?;
-            Ok(kept)
-        };
-        copy_rows(&mut writer, from, &own, run_bytes, select).await?;
-    }
-    writer.into_files().await
 }
 
 /// The files have the schema that `main` has afterwards, or else the one that is returned, to be committed with them.
@@ -141,7 +120,7 @@ pub async fn write_rows(
     let schema = new_schema.clone().map_or_else(|| main.schema().clone(), Arc::new);
     let own = columns_of(&schema)?;
     let mut writer = TableWriter::new(main, schema, false)?;
-    copy_rows(&mut writer, copy, &own, run_bytes, Ok).await?;
+    copy_rows(&mut writer, copy, &own, run_bytes).await?;
     Ok((writer.into_files().await?, new_schema))
 }
 
@@ -158,6 +137,8 @@ pub struct Swap {
     pub planned_in: Option<u32>,
     /// Whether the rows are a fold of all that the table's topics ever had.
     pub has_whole_history: bool,
+    /// Whether it may take the table back to earlier offsets, from which a running sink then catches up.
+    pub may_go_back: bool,
 }
 
 #[async_trait]
@@ -170,15 +151,13 @@ impl Writer for Swap {
         if self.planned_in.is_some_and(|epoch| epoch != epoch_of(main)) {
             return Err(Error::stop("another rebuild has finished meanwhile"));
         }
-        // A new epoch tells running workers that their offsets, and the changelog, no longer count.
-        let epoch = epoch_of(main).max(changelog::load(main).await?.as_ref().map_or(0, epoch_of)) + 1;
+        if !self.may_go_back {
+            check_not_past(main, &self.state.offsets)?;
+        }
+        let epoch = next_epoch(main).await?;
         let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
         let mut properties = self.properties.clone();
-        // After a rollback an epoch's number is used again, so an earlier entry must not stay.
-        if self.has_whole_history || main.metadata().properties().contains_key(WHOLE_EPOCH) {
-            let value = if self.has_whole_history { epoch.to_string() } else { "none".to_owned() };
-            properties.insert(WHOLE_EPOCH.to_owned(), value);
-        }
+        properties.extend(whole_epoch_property(main, epoch, self.has_whole_history));
         let removed = main.contents().await?.files().cloned().collect();
         Ok(Some(
             Edit {

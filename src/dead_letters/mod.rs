@@ -4,6 +4,7 @@
 //! their offsets may be committed after it. After a crash the table still has each record once, while the topic may get
 //! it again. For a table that leaves columns out or masks them, no key, value or header is stored.
 
+mod dump;
 mod records;
 mod stored;
 mod table;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use rdkafka::producer::BaseProducer;
 use tokio::sync::Mutex;
 
+pub use self::dump::write_dump;
 pub use self::records::BadRecords;
 pub use self::stored::{DeadLetter, Place, read_stored, remove_stored};
 use self::table::append;

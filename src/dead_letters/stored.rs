@@ -24,7 +24,7 @@ pub struct DeadLetter {
 
 const READ_COLUMNS: [&str; 4] = ["topic", "partition", "offset", "cause"];
 
-fn letters_in(columns: &[Column], arrays: &[ArrayRef]) -> Result<Vec<DeadLetter>> {
+pub fn letters_in(columns: &[Column], arrays: &[ArrayRef]) -> Result<Vec<DeadLetter>> {
     let [topics, partitions, offsets, causes] =
         READ_COLUMNS.map(|name| columns.iter().position(|column| column.name == name).and_then(|at| arrays.get(at)));
     let (Some(topics), Some(partitions), Some(offsets), Some(causes)) = (
@@ -45,7 +45,7 @@ fn letters_in(columns: &[Column], arrays: &[ArrayRef]) -> Result<Vec<DeadLetter>
 }
 
 /// None if there has never been a dead letter, or if they go to a topic.
-async fn load(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Option<Table>> {
+pub async fn load(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Option<Table>> {
     let DeadLetterTarget::Table(name) = &config.dead_letter_target else { return Ok(None) };
     Table::load(catalog, name, &config.settings_of(name).for_internal_table()).await
 }

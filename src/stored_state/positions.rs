@@ -62,7 +62,9 @@ impl LastEvent {
                 if self.offset >= other.offset { !own.loses_to(&theirs) } else { theirs.loses_to(&own) }
             }
             std::cmp::Ordering::Equal => !self.source_order.is_older_than(&other.source_order),
-            order => order.is_gt(),
+            // A later epoch's changelog also has the late events that have lost.
+            std::cmp::Ordering::Greater => !self.to_event().loses_to(&other.to_event()),
+            std::cmp::Ordering::Less => other.to_event().loses_to(&self.to_event()),
         }
     }
 
@@ -215,6 +217,25 @@ impl<'a> PositionWriter<'a> {
 /// Stores the positions of the events in a changelog's `files` that `main` has applied, before those files go. Returns the
 /// offsets that follow the files.
 pub async fn store(main: &Table, changelog: &Table, files: Vec<Arc<Entry>>, budget_bytes: usize) -> Result<Offsets> {
+    let positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
+    store_applied(positions, main, changelog, files, None).await
+}
+
+/// Stores the positions of the events that a private copy of `main` has applied, as if `main` had. With `keys`, only theirs.
+pub async fn store_of_copy(main: &Table, copy: &Table, keys: Option<&HashSet<Key>>, budget_bytes: usize) -> Result<()> {
+    let Some(log) = changelog::load(copy).await? else { return Ok(()) };
+    let files = changelog::files_in_order(&log).await?;
+    let positions = PositionWriter::new(main, main.state()?.epoch, budget_bytes);
+    store_applied(positions, copy, &log, files, keys).await.map(drop)
+}
+
+async fn store_applied(
+    mut positions: PositionWriter<'_>,
+    main: &Table,
+    changelog: &Table,
+    files: Vec<Arc<Entry>>,
+    keys: Option<&HashSet<Key>>,
+) -> Result<Offsets> {
     let (profile, mut key, cut) = (Profile::of(main.metadata())?, main.columns()?, main.state()?.offsets);
     key.retain(|column| profile.as_ref().is_some_and(|profile| profile.key.contains(&column.name)));
     let versions =
@@ -223,7 +244,6 @@ pub async fn store(main: &Table, changelog: &Table, files: Vec<Arc<Entry>>, budg
     key.extend(versions);
     key.sort_by_key(|column| main.schema().as_struct().fields().iter().position(|field| field.name == column.name));
     let (projection, mut ends) = (Projection::new(changelog, &key)?, Offsets::default());
-    let mut positions = PositionWriter::new(main, changelog.state()?.epoch, budget_bytes);
     // An envelope's tombstone has no place in the source's order, and its delete has done its work.
     let is_envelope = profile.is_some_and(|profile| profile.records == RecordFormat::Envelope);
     let counts = |event: &Event| {
@@ -238,7 +258,9 @@ pub async fn store(main: &Table, changelog: &Table, files: Vec<Arc<Entry>>, budg
             ends.raise(&last.at, last.offset + 1);
         }
         for (event, key) in events.iter().zip(hash_keys(&arrays, events.len())).filter(|(event, _)| counts(event)) {
-            positions.add(key, event).await?;
+            if keys.is_none_or(|wanted| wanted.contains(&key)) {
+                positions.add(key, event).await?;
+            }
         }
     }
     positions.commit().await.map(|()| ends)

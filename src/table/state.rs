@@ -23,6 +23,9 @@ pub struct State {
     /// Counts the times that the offsets took on a new meaning, by a rebuild or a skipped gap.
     #[serde(skip_serializing_if = "is_first_epoch")]
     pub epoch: u32,
+    /// For a main table: the epoch that a replay began with every applied event in the keys table.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub positions_epoch: Option<u32>,
     /// For a changelog: the first offset that it holds, for partitions that it does not hold from the start.
     #[serde(skip_serializing_if = "Offsets::is_empty")]
     pub start: Offsets,

@@ -2,16 +2,19 @@
 
 import itertools
 import json
+import os
 
 import pytest
 
-from bed.frazil import Frazil
+from bed.frazil import FORMATS, Frazil
 from bed.jobs.sink import DEAD_LETTERS, ITEMS, Sink, assert_mentions, rebuild
 from bed.stream.debezium import PLACEHOLDER, Table, snapshot
 from bed.stream.dump import Record, flatten, wire
 from bed.stream.encoding import Converter
 from bed.stream.schemas import STRING
-from erasure.kills import kill_after_commits
+from bed.tables.stored import Stored
+from erasure.kills import kill_after_commits, start
+from transactions.shop import LINES, Shop, whole
 
 JUNK = Record("shop.public.items", None, b"junk")
 
@@ -47,6 +50,14 @@ def replay(sink, *arguments, lost=0, status=0):
     retained = sink.dump.with_name("retained.jsonl")
     retained.write_bytes(b"".join(sink.dump.read_bytes().splitlines(keepends=True)[lost:]))
     return sink.frazil.call("dead-letters", "replay", *arguments, "--from-file", retained, status=status).stdout
+
+
+def trim(sink):
+    """Empties the changelog. Returns the name of the keys table."""
+    sink.configure(changelog={"retention": "0s"})
+    sink.frazil.call("maintain")
+    [keys] = (name for name in sink.locations() if name.endswith("_keys"))
+    return keys
 
 
 def letters(sink):
@@ -104,6 +115,131 @@ def test_a_late_event_still_loses_after_a_replay(sink, source, set_aside):
     assert sink.column("v") == {1: "newer", 2: "letter"}
 
 
+@pytest.mark.parametrize("partition", [0, pytest.param(1, marks=pytest.mark.full)])
+def test_an_older_change_that_comes_later_loses_to_a_replayed_one(sink, source, set_aside, partition):
+    sink.feed(source.insert(id=1, v="old"))
+    older = [source.update(id=1, v="older", partition=partition), source.insert(id=2, v="older", partition=partition)]
+    set_aside(source.update(id=1, v="letter"), source.delete(id=2)[0])
+    replay(sink)
+    sink.feed(older)
+    assert sink.column("v") == {1: "letter"}
+
+
+@pytest.mark.full
+def test_a_change_that_has_lost_does_not_take_a_replayed_ones_place_in_the_keys_table(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    first, second = source.update(id=1, v="first"), source.update(id=1, v="second")
+    set_aside(source.update(id=1, v="letter"))
+    replay(sink)
+    sink.feed(first)
+    trim(sink)
+    sink.feed(second)
+    assert sink.column("v") == {1: "letter"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("deletes", FORMATS)
+def test_what_the_sink_commits_during_a_replay_stays(sink, source, set_aside, deletes):
+    sink.set(deletes=deletes)
+    sink.feed(snapshot(source, dict.fromkeys(range(1, 4), "old")), source.update(id=3, v="old"))
+    set_aside(source.update(id=1, v="letter"), source.update(id=2, v="letter"))
+    pipe = sink.dump.with_name("pipe")
+    os.mkfifo(pipe)
+    with start(sink.frazil, "dead-letters", "replay", "--from-file", pipe) as process:
+        # The replay opens its input after it has read the table's offsets.
+        with pipe.open("wb") as records:
+            sink.feed(source.update(id=2, v="newer"), source.delete(id=3), source.insert(id=4, v="newer"))
+            offsets = sink.offsets()
+            records.write(sink.dump.read_bytes())
+        assert process.popen.wait(60) == 0, process.output()
+    assert (sink.column("v"), sink.offsets(), letters(sink)) == ({1: "letter", 2: "newer", 4: "newer"}, offsets, [])
+
+
+@pytest.mark.full
+def test_a_replay_of_all_rows_does_not_take_the_table_back(sink, source, kafka, registry, lacking):
+    source.topic, table = kafka.create_topic("letters.public.busy"), "letters_public.busy"
+    frazil = sink.configure(kafka={"brokers": kafka.brokers, "topics": [source.topic]}, defaults={"mode": "append"})
+
+    def run(record):
+        kafka.send(source.topic, [(record.key, record.value)])
+        frazil.run("--until-idle")
+
+    old, letter, newer = (sink.convert(source.insert(id=id, v="new")) for id in range(3))
+    run(old)
+    lacking.add(2)
+    run(letter)
+    lacking.clear()
+    answer = registry.answer
+
+    def run_the_sink_first(*request):
+        registry.answer = answer
+        run(newer)
+        return answer(*request)
+
+    registry.answer = run_the_sink_first
+    output = frazil.call("dead-letters", "replay", status=None).stdout
+    assert list(sink.column("v", table)) == [0, 2]
+    assert_mentions(output, "pause the table")
+    frazil.call("dead-letters", "replay")
+    assert list(sink.column("v", table)) == [0, 1, 2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_trimmed", [False, True])
+def test_an_expired_letter_lands_unless_its_row_has_changed_since(sink, source, set_aside, is_trimmed):
+    sink.feed(snapshot(source, dict.fromkeys(range(1, 5), "old")))
+    set_aside([source.update(id=id, v='a "letter"\n\\ é') for id in (1, 2, 3)], source.delete(id=4)[0])
+    sink.feed(source.update(id=2, v="newer"), source.delete(id=3), source.insert(id=5, v="newer"))
+    if is_trimmed:
+        trim(sink)
+    replay(sink, lost=11, status=int(is_trimmed))
+    assert sink.column("v") == {1: 'a "letter"\n\\ é', 2: "newer", 5: "newer"}
+    # The keys table does not say whether the newer update had all of its row.
+    assert letters(sink) == ([5] if is_trimmed else [])
+
+
+@pytest.mark.full
+def test_an_expired_letter_loses_to_a_newer_truncate(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.insert(id=2, v="letter"))
+    sink.feed(source.truncate(), source.insert(id=3, v="newer"))
+    replay(sink, lost=3)
+    assert (sink.column("v"), letters(sink)) == ({3: "newer"}, [])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gone", ["its bytes", "its keys table"])
+def test_an_expired_letter_stays_without(sink, source, set_aside, gone):
+    if gone == "its bytes":
+        source = Table({"v": STRING, "phone": STRING})
+        sink.set(mask={"phone": "null"})
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.update(id=1, v="letter"))
+    sink.feed(source.update(id=1, v="newer"), source.insert(id=2, v="newer"))
+    if gone == "its keys table":
+        Stored(sink.frazil, trim(sink)).drop()
+    assert_mentions(replay(sink, lost=3, status=1), gone)
+    assert (sink.column("v"), letters(sink)) == ({1: "newer", 2: "newer"}, [1])
+
+
+@pytest.mark.full
+def test_a_groups_table_takes_its_letters_and_joins_again(sink, lacking):
+    shop = Shop(sink)
+    sink.configure(transactions={"timeout": "200ms", "on_timeout": "proceed"})
+    sink.feed(shop.order(1))
+    letter = shop.commit(shop.table(shop.lines).update(id=10, v="letter"))
+    lacking.add(4)
+    sink.feed(letter)
+    lacking.clear()
+    sink.feed(shop.order(2))
+    assert len(letters(sink)) == 1
+    replay(sink)
+    assert (sink.column("v", LINES)[10], letters(sink)) == ("letter", [])
+    sink.feed(shop.order(3))
+    assert shop.newest_point()[LINES]["snapshot_id"] == sink.table(LINES).current_snapshot().snapshot_id
+    assert shop.ids() == whole(1, 2, 3)
+
+
 def test_a_newer_truncate_wins(sink, source, set_aside):
     sink.feed(source.insert(id=1, v="old"))
     set_aside(source.insert(id=2, v="letter"))
@@ -139,8 +275,8 @@ def test_a_replay_changes_nothing_if_an_applied_record_is_bad_now(sink, source, 
 
 def test_a_letter_stays_where_kafka_no_longer_decides_its_row(sink, source, set_aside):
     sink.feed(snapshot(source, dict.fromkeys(range(1, 4), "old")))
-    set_aside(source.update(id=1, v="expired"), source.update(id=2, v=PLACEHOLDER), source.update(id=3, v="letter"))
-    assert_mentions(replay(sink, lost=4, status=1), "replayed 1", "no longer has its record", "TOAST")
+    set_aside([source.update(id=id, v=PLACEHOLDER) for id in (1, 2)], source.update(id=3, v="letter"))
+    assert_mentions(replay(sink, lost=4, status=1), "replayed 1", "TOAST")
     assert (sink.column("v"), letters(sink)) == ({1: "old", 2: "old", 3: "letter"}, [3, 4])
 
 
