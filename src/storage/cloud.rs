@@ -10,7 +10,10 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{
+    Certificate, ClientOptions, OBJECT_STORE_COALESCE_DEFAULT, ObjectStore, ObjectStoreExt, RetryConfig,
+    coalesce_ranges,
+};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
 
@@ -131,13 +134,13 @@ impl Store for CloudStore {
             return Ok(bytes);
         }
         let file = self.watchdog(uri).await?;
-        let get = async { file.client.get(&file.path).await?.bytes().await };
-        file.watch(get).await?.map_err(|error| failure(uri, &error))
+        file.watch(file.download(None)).await?
     }
 
     async fn read_ranges(&self, uri: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let file = self.watchdog(uri).await?;
-        file.watch(file.client.get_ranges(&file.path, ranges)).await?.map_err(|error| failure(uri, &error))
+        let download = |range: Range<u64>| file.download(Some(range));
+        file.watch(coalesce_ranges(ranges, download, OBJECT_STORE_COALESCE_DEFAULT)).await?
     }
 
     async fn create(&self, uri: &str) -> Result<Box<dyn Upload>> {

@@ -1,16 +1,20 @@
 //! Tells a store that has stopped answering from a transfer that is slow.
 //!
 //! The client shows no progress of an upload. So while a request takes long, the store is asked for the file's metadata,
-//! and any answer to that, even a refusal, shows that it is alive.
+//! and any answer to that, even a refusal, shows that it is alive. A download shows its progress, and must make some.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::StreamExt;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::failure::failure;
 use crate::error::{Error, Result};
 
 const PROBE_EVERY: Duration = Duration::from_secs(5);
@@ -23,6 +27,8 @@ const SUSPECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An upload of this size is not slow for its size, so it has a time limit even if the store answers other requests.
 const SMALL_BYTES: usize = 64 << 10;
 const SMALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a download may wait for its next bytes.
+const DOWNLOAD_PAUSE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy)]
 struct Silence {
@@ -72,6 +78,21 @@ impl Watchdog {
             return watched.await;
         }
         timeout(SMALL_TIMEOUT, watched).await.unwrap_or_else(|_| Err(self.silent()))
+    }
+
+    /// Reads a range of the file, or all of it. It is to be watched like any request.
+    pub async fn download(&self, range: Option<Range<u64>>) -> Result<Bytes> {
+        let request = self.client.get_opts(&self.path, GetOptions::new().with_range(range));
+        let answer = timeout(DOWNLOAD_PAUSE, request).await.map_err(|_| self.silent())?;
+        let answer = answer.map_err(|error| failure(&self.uri, &error))?;
+        let size = answer.range.end.saturating_sub(answer.range.start);
+        let (mut body, mut bytes) = (answer.into_stream(), Vec::<u8>::new());
+        // The size is the store's word, so a failure to reserve it must not end the process.
+        let _ = bytes.try_reserve_exact(usize::try_from(size).unwrap_or(0));
+        while let Some(part) = timeout(DOWNLOAD_PAUSE, body.next()).await.map_err(|_| self.silent())? {
+            bytes.extend_from_slice(&part.map_err(|error| failure(&self.uri, &error))?);
+        }
+        Ok(bytes.into())
     }
 
     async fn until_silent(&self, is_suspect: bool) {

@@ -1,4 +1,4 @@
-"""A store that accepts requests and never answers, and one that is only slow."""
+"""A store or a catalog that accepts requests and never answers, and one that is only slow."""
 
 import threading
 import time
@@ -34,6 +34,32 @@ def test_a_silent_store_does_not_hold_a_shutdown_and_loses_nothing(site):
     worker.start()
     site.finish()
     source.assert_exact()
+
+
+def test_a_store_that_hangs_only_on_downloads_is_named_too(site):
+    store = site.gate_the_store()
+    site.add_source()
+    worker = site.add_worker()
+    site.advance()
+    assert worker.process.stop() == 0
+    with silence(store, "GET"):
+        # A worker that has just started must read the table's files.
+        worker.start()
+        site.keep_changing(2)
+        worker.process.wait_until(lambda: "the store does not answer" in worker.process.output(), "the cause", 40)
+    site.finish()
+
+
+def test_a_silent_catalog_does_not_hold_a_shutdown_and_loses_nothing(site):
+    site.add_source()
+    worker = site.add_worker()
+    site.advance()
+    with silence(worker.gate):
+        site.keep_changing(2)
+        assert worker.process.stop(timeout=50) == 1
+    assert "the shutdown has not ended within 45 seconds" in worker.process.output()
+    worker.start()
+    site.finish()
 
 
 def test_a_slow_large_upload_is_no_fault(site):

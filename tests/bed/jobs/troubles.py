@@ -27,11 +27,13 @@ def delete_topic(kafka: Kafka, topic: str) -> None:
 
 
 @contextlib.contextmanager
-def silence(gate: Server) -> Iterator[None]:
-    """Inside the block the gate accepts requests and answers none."""
+def silence(gate: Server, method: str | None = None) -> Iterator[None]:
+    """Inside the block the gate accepts requests and answers none, or none of this `method`."""
     ended = threading.Event()
 
-    def hold(_request: Request, _onward: Handler) -> Response:
+    def hold(request: Request, onward: Handler) -> Response:
+        if method not in (None, request.method):
+            return onward(request)
         ended.wait()
         return HANG_UP
 
