@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::connector::Connector;
+use super::connector::{Connector, Target};
 use super::connector_status::{Observation, ObservedTable};
 use super::trend::Trend;
 use crate::catalog::{self, Access, Catalog};
@@ -58,7 +58,7 @@ impl LoadedDigest {
     }
 
     /// Its age over the age at which it is due again.
-    fn staleness(&self, view: &View, busy_reload: Duration) -> f64 {
+    fn overdue(&self, view: &View, busy_reload: Duration) -> f64 {
         let idle = self.trusted().filter(|digest| digest.stored.offsets.covers(&view.ends(&digest.topics)));
         let idle_reload =
             |digest: &Digest| IDLE_RELOAD.max(IDLE_RELOAD_A_SNAPSHOT.mul_f64(digest.snapshot_count as f64));
@@ -88,14 +88,22 @@ impl Monitor {
         loop {
             clients.view.trouble = clients.ask_kafka(config).await.err();
             let trouble = clients.ask_catalog(config).await.err();
-            clients.measure_staleness().await;
+            clients.measure_staleness(config).await;
             clients.count_dead_letters(config).await;
             self.trends.retain(|name, _| clients.view.trouble.is_some() || clients.tables.contains_key(name));
             let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
+            let mut tables: Vec<ObservedTable> =
+                digests.map(|(name, digest)| self.sample(name, digest, &clients, config)).collect();
+            let missing = missing_topics(config, &clients.view);
+            if connector.desired().target == Target::Running {
+                for table in &mut tables {
+                    table.status.note_deleted_topic(&missing);
+                }
+            }
             connector.record(Observation {
-                tables: digests.map(|(name, digest)| self.sample(name, digest, &clients, config)).collect(),
+                tables,
                 expected: clients.expected(config),
-                missing_topics: missing_topics(config, &clients.view),
+                missing_topics: missing,
                 groups: clients.groups.clone(),
                 topics: clients.view.topics.keys().cloned().collect(),
                 cluster_id: clients.cluster_id.clone(),
@@ -145,10 +153,10 @@ impl Clients {
     }
 
     /// After a failure the last measurement stays, and ages.
-    async fn measure_staleness(&mut self) {
+    async fn measure_staleness(&mut self, config: &Config) {
         let Some(cluster) = self.cluster.clone().filter(|_| self.view.trouble.is_none()) else { return };
         let digests: Vec<&Digest> = self.tables.values().filter_map(|seen| seen.digest.as_ref()).collect();
-        if let Err(error) = self.staleness.measure(cluster, digests).await {
+        if let Err(error) = self.staleness.measure(config, cluster, digests, LOADING_TIME).await {
             tracing::debug!("the staleness was not measured: {error}");
         }
     }
@@ -172,9 +180,11 @@ impl Clients {
         routes.iter().map(|(name, topics)| ExpectedTable::new(name, topics, &self.view, &self.dead_letters)).collect()
     }
 
-    /// The tables to load again, the stalest first.
+    /// The tables to load again, the most overdue first.
     fn due(&mut self, config: &Config) -> Vec<TableName> {
-        let mut routes = route_topics(config, self.view.topics.keys());
+        // A listed topic that Kafka lacks may have had a table.
+        let listed: Vec<Arc<str>> = config.listed_topics().into_iter().map(Arc::from).collect();
+        let mut routes = route_topics(config, self.view.topics.keys().chain(&listed));
         routes.retain(|name, _| config.routes_table() != Some(name));
         routes.extend(self.on_demand.iter().map(|name| (name.clone(), Default::default())));
         // A table whose topics were deleted must not vanish from the page.
@@ -185,11 +195,11 @@ impl Clients {
         }
         self.tables.retain(|name, _| routes.contains_key(name));
         let busy_reload = (config.commit_interval / 2).min(Duration::from_secs(15));
-        let staleness = |name: &TableName| {
-            self.tables.get(name).map_or(f64::INFINITY, |seen| seen.staleness(&self.view, busy_reload))
+        let overdue = |name: &TableName| {
+            self.tables.get(name).map_or(f64::INFINITY, |seen| seen.overdue(&self.view, busy_reload))
         };
         let mut due: Vec<(f64, TableName)> =
-            routes.into_keys().map(|name| (staleness(&name), name)).filter(|(stale, _)| *stale >= 1.0).collect();
+            routes.into_keys().map(|name| (overdue(&name), name)).filter(|(ratio, _)| *ratio >= 1.0).collect();
         due.sort_by(|one, other| other.0.total_cmp(&one.0));
         due.into_iter().map(|(_, name)| name).collect()
     }

@@ -1,8 +1,8 @@
 //! Answers questions about tables: their rows now or in the past, their changes and their status.
 //!
 //! It reads the catalog, the storage and the workers' reports in the state directory, and asks Kafka for end offsets
-//! and records' times. It commits nothing and joins no consumer group, so it is safe beside a running sink. Results go
-//! to the caller, which prints them.
+//! and records' times, and the registry for their schemas. It commits nothing and joins no consumer group, so it is
+//! safe beside a running sink. Results go to the caller, which prints them.
 
 mod backlog;
 mod changes;
@@ -12,6 +12,7 @@ mod lookup;
 mod overview;
 mod recent;
 mod scan;
+mod source_times;
 mod staleness;
 pub mod status;
 mod time_travel;

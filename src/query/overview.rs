@@ -1,14 +1,16 @@
 //! All tables' statuses, from the catalog, Kafka and the workers' reports.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use super::backlog::missing_topics;
 use super::dead_letter_counts::DeadLetterCounts;
 use super::groups::{GroupStatus, group_statuses};
 use super::lookup::{Unloadable, load_all};
-use super::staleness::Staleness;
+use super::staleness::{HEARTBEAT_PREFIX, Staleness};
 use super::status::{Digest, TableStatus};
 use crate::catalog::{self, Access};
 use crate::config::Config;
@@ -20,6 +22,9 @@ use crate::stored_state::points;
 use crate::table::Table;
 use crate::table::profile::Profile;
 
+/// For the schemas of all topics.
+const REGISTRY_PATIENCE: Duration = Duration::from_secs(30);
+
 #[derive(Serialize)]
 pub struct Overview {
     pub tables: Vec<TableStatus>,
@@ -30,6 +35,8 @@ pub struct Overview {
     /// Why the workers' reports are unknown.
     #[serde(skip)]
     unread: Option<Error>,
+    #[serde(skip)]
+    topics_without_table: Vec<String>,
 }
 
 impl Overview {
@@ -48,6 +55,13 @@ impl Overview {
     pub fn check_staleness(&self, limit: Duration) -> Result<()> {
         let mut stale: Vec<String> =
             self.not_created.iter().map(|own| format!("{} (not created)", own.table)).collect();
+        stale.extend(self.topics_without_table.iter().map(|topic| format!("that of topic {topic} (not created)")));
+        // Heartbeats would vouch for such a table, since Kafka has nothing more for it.
+        for waiting in self.transactions.iter().filter_map(|group| group.waiting_for.as_ref()) {
+            if let Some(table) = waiting.table.as_ref().filter(|_| waiting.overdue && waiting.missing.is_some()) {
+                stale.push(format!("{table} (it lacks changes of a transaction)"));
+            }
+        }
         for table in &self.tables {
             match table.staleness_seconds {
                 Some(seconds) if seconds <= limit.as_secs() => {}
@@ -67,6 +81,21 @@ impl Overview {
         }
         Ok(())
     }
+}
+
+/// The listed topics that no table has read, although they hold records or Kafka lacks them. A pattern also matches
+/// Debezium's own topics, which never get a table.
+fn topics_without_table(config: &Config, view: &View, digests: &[Digest]) -> Vec<String> {
+    let mut topics = config.listed_topics();
+    topics.retain(|topic| {
+        let is_empty = view.topics.get(topic.as_str()).is_some_and(|own| own.partitions.values().all(Range::is_empty));
+        let is_read = digests.iter().any(|digest| digest.topics.contains(topic.as_str()));
+        let needs_none = topic.starts_with(HEARTBEAT_PREFIX)
+            || config.transactions.has_topic(topic)
+            || config.routes_table() == Some(&config.table_for(topic));
+        !(is_empty || is_read || needs_none)
+    });
+    topics
 }
 
 async fn ask_kafka(config: Arc<Config>, topics: Vec<String>) -> Option<(Arc<Cluster>, View)> {
@@ -102,10 +131,12 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
     for group in &mut transactions {
         group.take_report(GroupStates::saved(&config.state_dir, &group.group));
     }
-    let asked = ask_kafka(config.clone(), digests.iter().flat_map(|own| own.stored.topics.clone()).collect()).await;
+    let topics: Vec<String> =
+        digests.iter().flat_map(|own| own.stored.topics.clone()).chain(config.listed_topics()).collect();
+    let asked = ask_kafka(config.clone(), topics).await;
     let ((cluster, kafka), mut staleness) = (asked.unzip(), Staleness::default());
     if let Some(cluster) = cluster
-        && let Err(error) = staleness.measure(cluster, digests.iter().collect()).await
+        && let Err(error) = staleness.measure(config, cluster, digests.iter().collect(), REGISTRY_PATIENCE).await
     {
         tracing::warn!("the staleness is unknown: {error}");
     }
@@ -116,9 +147,14 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
     if let Err(error) = dead_letters.refresh(config, &catalog).await {
         tracing::debug!("the number of dead letters is unknown: {error}");
     }
+    let missing = kafka.as_ref().map(|view| missing_topics(config, view)).unwrap_or_default();
+    let topics_without_table =
+        kafka.as_ref().map(|view| topics_without_table(config, view, &digests)).unwrap_or_default();
     for status in &mut statuses {
         status.dead_letters = dead_letters.of_topics(&status.topics);
-        status.staleness_seconds = staleness.seconds(&status.name);
+        if !status.note_deleted_topic(&missing) {
+            status.staleness_seconds = staleness.seconds(&status.name);
+        }
         if let Some(report) = without_table.extract_if(.., |report| report.table == status.name).next() {
             // A state that cannot be read stops the table, whatever a worker last said.
             if status.state.is_none() || report.state == Health::Stopped {
@@ -127,5 +163,49 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
         }
     }
     without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
-    Ok(Overview { tables: statuses, not_created: without_table, unloadable, transactions, unread })
+    Ok(Overview {
+        tables: statuses,
+        not_created: without_table,
+        unloadable,
+        transactions,
+        unread,
+        topics_without_table,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::observe::{Awaited, WaitingFor};
+
+    fn verdict_on(overdue: bool) -> String {
+        let waiting = WaitingFor::new(Awaited::Events, String::new(), overdue);
+        let group = GroupStatus {
+            group: "shop.transaction".into(),
+            point: None,
+            complete: None,
+            source_position: None,
+            source_time: None,
+            recorded_at: None,
+            tables: Vec::new(),
+            atomic: true,
+            waiting_for: Some(WaitingFor { table: Some("shop.orders".into()), missing: Some(1), ..waiting }),
+            source_ms: None,
+        };
+        let overview = Overview {
+            tables: Vec::new(),
+            not_created: Vec::new(),
+            unloadable: Vec::new(),
+            transactions: vec![group],
+            unread: None,
+            topics_without_table: Vec::new(),
+        };
+        overview.check_staleness(Duration::from_secs(60)).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_table_whose_changes_are_overdue_is_not_fresh() {
+        assert!(verdict_on(true).contains("shop.orders (it lacks changes"));
+        assert!(!verdict_on(false).contains("shop.orders"));
+    }
 }

@@ -12,7 +12,7 @@ use crate::change::{Cause, Offsets};
 use crate::config::Mode;
 use crate::observe::Health;
 use crate::publish::Publications;
-use crate::source::View;
+use crate::source::{View, deleted_topic};
 use crate::table::Table;
 use crate::table::profile::Profile;
 use crate::table::state::ancestry;
@@ -59,6 +59,18 @@ pub struct TableStatus {
     /// Only `frazil status` reads these.
     #[serde(flatten)]
     pub publications: Option<Publications>,
+}
+
+impl TableStatus {
+    /// Marks it as stuck if it has read one of the `missing` topics, and returns whether it has. No task reports that
+    /// of a topic that was gone before the worker started.
+    pub fn note_deleted_topic(&mut self, missing: &[String]) -> bool {
+        let Some(topic) = self.topics.iter().find(|topic| missing.contains(*topic)) else { return false };
+        if self.state.is_none() {
+            (self.state, self.last_error) = (Some(Health::Stuck), Some(deleted_topic(topic).to_string()));
+        }
+        true
+    }
 }
 
 pub fn total(snapshot: Option<&SnapshotRef>, name: &str) -> u64 {

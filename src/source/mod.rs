@@ -41,8 +41,8 @@ pub use self::kafka_client::{Context, KafkaClient, classify, is_about_the_group}
 pub use self::readings::{Reading, Readings};
 pub use self::registry::Registry;
 pub use self::signal::request_snapshots;
-pub use self::times::{Lookup, RecordTime, RecordTimes, TimeReader};
-pub use self::view::{Topic, Topics, View};
+pub use self::times::{Answers, Lookup, RecordTime, RecordTimes, TimeReader};
+pub use self::view::{Topic, Topics, View, deleted_topic};
 use crate::change::{Offset, Offsets, Records, TopicPartition};
 use crate::config::{Config, Start};
 use crate::error::{Error, Result};

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::{Message, Offset as Logical};
 use serde_json::Value;
 
 use super::cluster::{Cluster, observer_with, offsets_of, partition_list};
+use super::consumer::push_message;
 use super::kafka_client::Context;
 use super::view::Topics;
-use crate::change::{Offset, TopicPartition};
+use crate::change::{Offset, Records, TopicPartition};
 use crate::error::{Error, Result};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
@@ -38,6 +40,15 @@ pub struct Lookup {
 
 /// None where the offsets hold no such record. A lookup that Kafka has not answered is left out.
 pub type RecordTimes = BTreeMap<Lookup, Option<RecordTime>>;
+
+#[derive(Default)]
+pub struct Answers {
+    pub times: RecordTimes,
+    /// The records that are not JSON. Their source times take a decoder.
+    pub encoded: BTreeMap<Lookup, Records>,
+    /// Whether Kafka's ACLs have ever refused a read. The client does not say of which topic, and says it only once.
+    pub was_refused: bool,
+}
 
 pub struct TimeReader {
     cluster: Arc<Cluster>,
@@ -73,12 +84,12 @@ impl TimeReader {
         Ok(topics)
     }
 
-    /// Adds the answers that `times` lacks, as far as they come within a few seconds.
-    pub fn read(&self, lookups: &BTreeSet<Lookup>, times: &mut RecordTimes) -> Result<()> {
+    /// Adds the answers that are missing, as far as they come within a few seconds.
+    pub fn read(&self, lookups: &BTreeSet<Lookup>, answers: &mut Answers) -> Result<()> {
         let deadline = Instant::now() + READ_TIMEOUT;
         while Instant::now() < deadline {
             // A consumer is at one place in a partition, so further lookups there take another pass.
-            let unanswered = lookups.iter().filter(|lookup| !times.contains_key(*lookup));
+            let unanswered = lookups.iter().filter(|lookup| !answers.times.contains_key(*lookup));
             let pass: BTreeMap<TopicPartition, (Lookup, Option<RecordTime>)> =
                 unanswered.map(|lookup| (lookup.at.clone(), (lookup.clone(), None))).collect();
             if pass.is_empty() {
@@ -86,7 +97,7 @@ impl TimeReader {
             }
             let starts = pass.values().map(|(lookup, _)| (lookup.at.clone(), Logical::Offset(lookup.from)));
             self.consumer.incremental_assign(&partition_list(starts)).map_err(Error::outage)?;
-            self.read_pass(pass, deadline, times);
+            self.read_pass(pass, deadline, answers);
         }
         Ok(())
     }
@@ -95,7 +106,7 @@ impl TimeReader {
         &self,
         mut open: BTreeMap<TopicPartition, (Lookup, Option<RecordTime>)>,
         deadline: Instant,
-        times: &mut RecordTimes,
+        answers: &mut Answers,
     ) {
         let positions = || self.consumer.position().map(|list| offsets_of(&list)).unwrap_or_default();
         // Until a partition has moved, its position may be that of an earlier pass.
@@ -108,13 +119,21 @@ impl TimeReader {
                     let Some((lookup, found)) = open.get_mut(&at) else { continue };
                     outdated.set(&at, lookup.from);
                     if message.offset() < lookup.to && (!lookup.is_for_last || message.payload().is_some()) {
-                        *found = Some(time_of(message.payload(), message.timestamp().to_millis()));
+                        let json = serde_json::from_slice::<Value>(message.payload().unwrap_or(b"null"));
+                        answers.encoded.remove(&*lookup);
+                        if json.is_err() {
+                            push_message(&message, answers.encoded.entry(lookup.clone()).or_default());
+                        }
+                        *found = Some(time_of(&json.unwrap_or_default(), message.timestamp().to_millis()));
                     }
                     if !lookup.is_for_last || message.offset() + 1 >= lookup.to {
                         ended.push(at);
                     }
                 }
-                Some(Err(_)) => {}
+                Some(Err(error)) => {
+                    answers.was_refused |=
+                        error.rdkafka_error_code() == Some(RDKafkaErrorCode::TopicAuthorizationFailed);
+                }
                 // Transaction markers move the position, and are never delivered.
                 None => {
                     let reached = positions();
@@ -124,7 +143,7 @@ impl TimeReader {
                     ended.extend(passed.map(|(at, _)| at.clone()));
                 }
             }
-            times.extend(ended.iter().filter_map(|at| open.remove(at)));
+            answers.times.extend(ended.iter().filter_map(|at| open.remove(at)));
             self.unassign(ended);
         }
         self.unassign(open.into_keys().collect());
@@ -140,9 +159,9 @@ impl TimeReader {
 }
 
 /// A record without any time counts as very old.
-fn time_of(value: Option<&[u8]>, timestamp_ms: Option<i64>) -> RecordTime {
-    let json: Value = value.and_then(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default();
-    let body = if json.get("schema").is_some() { json.get("payload").unwrap_or(&json) } else { &json };
+fn time_of(json: &Value, timestamp_ms: Option<i64>) -> RecordTime {
+    let has_schema = json.get("schema").is_some() || json.get("schemaId").is_some();
+    let body = if has_schema { json.get("payload").unwrap_or(json) } else { json };
     let is_heartbeat = body.as_object().is_some_and(|fields| fields.len() == 1);
     let said = match body.get("op") {
         Some(_) if body["source"].is_object() => &body["source"]["ts_ms"],
@@ -167,9 +186,10 @@ mod tests {
             (r#"{"ts_ms": 8}"#, 8),
             (r#"{"id": 1, "ts_ms": 8}"#, 9),
             ("[1]", 9),
-            ("\0\0\0\0\x01", 9),
+            (r#"{"schemaId": 1, "payload": {"op": "c", "source": {"ts_ms": 5}}}"#, 5),
+            ("null", 9),
         ] {
-            assert_eq!(time_of(Some(value.as_bytes()), Some(9)).source_ms, expected, "{value}");
+            assert_eq!(time_of(&serde_json::from_str(value).unwrap(), Some(9)).source_ms, expected, "{value}");
         }
     }
 }

@@ -29,14 +29,18 @@ pub struct View {
     pub open_transactions: Offsets,
 }
 
+pub fn deleted_topic(topic: &str) -> Error {
+    Error::outage(format!(
+        "topic {topic} was deleted, or these credentials may no longer see it; if it is meant to be gone, take it out \
+         of the settings and restart"
+    ))
+}
+
 impl View {
     /// Why records of `topics`, which the source has had, cannot come although it is reached.
     pub fn stall(&self, topics: &BTreeSet<Arc<str>>) -> Option<Error> {
         if let Some(topic) = topics.iter().find(|topic| !self.topics.contains_key(*topic)) {
-            return Some(Error::outage(format!(
-                "topic {topic} was deleted, or these credentials may no longer see it; if it is meant to be gone, take \
-                 it out of the settings and restart"
-            )));
+            return Some(deleted_topic(topic));
         }
         let (at, offset) = self.open_transactions.iter().find(|(at, _)| topics.contains(&at.topic))?;
         let cause = Error::outage(format!(

@@ -9,6 +9,7 @@ from bed.jobs.connector import Connector
 from bed.jobs.feed import follow
 from bed.jobs.troubles import delete_topic, open_transaction
 from bed.process import wait_until
+from bed.servers.acl_kafka import AclKafka
 
 HOUR = 3600
 GAUGE = "frazil_table_staleness_seconds"
@@ -30,6 +31,13 @@ def wait_for_state(worker, frazil, connector, state):
     return worker.process.wait_until(
         lambda: (now := status(frazil, connector)).get("state") == state and now, f"the table to be {state}", 30
     )
+
+
+def wait_until_it_is_stuck(worker, connector):
+    def is_stuck():
+        return worker.metric("frazil_table_state", table=connector.table, state="stuck") == 1
+
+    worker.process.wait_until(is_stuck, "the worker to say that the table is stuck", 30)
 
 
 def test_status_takes_the_staleness_from_source_times_and_heartbeats(connector, frazil):
@@ -72,9 +80,93 @@ def test_a_quiet_table_is_fresh_until_its_connector_stops_and_stuck_once_its_top
         stuck = wait_for_state(worker, frazil, connector, "stuck")
         assert f"topic {connector.topic} was deleted" in stuck["last_error"]
         assert stuck["staleness_seconds"] is None
-        assert worker.metric("frazil_table_state", table=connector.table, state="stuck") == 1
+        wait_until_it_is_stuck(worker, connector)
         assert staleness() >= 4
         assert worker.process.stop(timeout=30) == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("has_second_topic", [False, True])
+def test_a_topic_that_was_deleted_before_the_start_makes_its_table_stuck(kafka, connector, frazil, has_second_topic):
+    if has_second_topic:
+        second = Connector(kafka, connector.prefix, "more")
+        second.insert()
+        frazil.configure(tables={connector.table: {"topics": [connector.topic, second.topic], "mode": "append"}})
+    connector.insert()
+    frazil.run("--until-idle")
+    delete_topic(kafka, connector.topic)
+    with Worker(frazil, "run") as worker:
+        wait_until_it_is_stuck(worker, connector)
+        assert f"topic {connector.topic} was deleted" in worker.ask("GET", "/readyz").body.decode()
+    assert status(frazil, connector)["state"] == "stuck"
+    assert connector.table in frazil.call("status", "--max-staleness", "9h", status=1).stderr
+
+
+@pytest.mark.full
+def test_avro_records_show_a_connector_that_is_behind(connector, frazil, registry):
+    connector.registry = registry
+    frazil.configure(schema_registry={"url": registry.url})
+    connector.insert(age=2 * HOUR)
+    connector.beat()
+    frazil.run("--until-idle")
+    assert status(frazil, connector)["staleness_seconds"] >= 2 * HOUR - 1
+
+    connector.insert(age=HOUR)
+    assert HOUR - 1 <= status(frazil, connector)["staleness_seconds"] < HOUR + 60
+
+    del frazil.settings["schema_registry"]
+    frazil.configure()
+    refusal = frazil.call("status", "--max-staleness", "9h", status=1).stderr
+    assert "--schema-registry" in refusal
+    assert f"{connector.table} (unknown)" in refusal
+
+
+@pytest.mark.full
+def test_a_quiet_table_is_as_stale_as_its_connector_is_behind_in_another(kafka, connector, frazil):
+    busy = Connector(kafka, connector.prefix, "busy")
+    frazil.configure(kafka={"topics": [connector.topic, busy.topic]})
+    connector.insert(age=2 * HOUR, sent_ago=2 * HOUR)
+    busy.insert(age=HOUR)
+    connector.beat()
+    frazil.run("--until-idle")
+    assert HOUR - 1 <= status(frazil, connector)["staleness_seconds"] < HOUR + 60
+
+
+@pytest.mark.full
+def test_a_listed_topic_whose_records_have_no_table_is_not_fresh(kafka, connector, frazil):
+    connector.insert()
+    frazil.run("--until-idle")
+    new = Connector(kafka, connector.prefix, "new")
+    frazil.configure(kafka={"topics": [connector.topic, new.topic]})
+    frazil.call("status", "--max-staleness", "9h")
+    new.insert()
+    assert new.topic in frazil.call("status", "--max-staleness", "9h", status=1).stderr
+
+
+@pytest.mark.full
+def test_heartbeats_that_acls_hide_or_refuse_count_as_none(frazil, tmp_path):
+    with AclKafka(tmp_path / "kafka") as broker:
+        connector = Connector(broker)
+        heartbeats = f"__debezium-heartbeat.{connector.prefix}"
+        follow(frazil, broker, connector.prefix, topics=[connector.topic])
+        frazil.configure(kafka=broker.login)
+        broker.allow("topic", connector.topic, "read")
+        broker.allow("group", connector.prefix, "read")
+        connector.insert(age=HOUR, sent_ago=HOUR)
+        connector.beat()
+        frazil.run("--until-idle")
+        assert status(frazil, connector)["staleness_seconds"] >= HOUR - 1
+
+        broker.allow("topic", heartbeats, "describe")
+        with Worker(frazil, "run") as worker:
+            worker.wait_for_answer("/readyz")
+            worker.process.wait_until(lambda: worker.metric(GAUGE, table=connector.table), "a staleness", 30)
+            assert worker.metric(GAUGE, table=connector.table) >= HOUR - 1
+            assert f"may not read topic {heartbeats}" in worker.process.output()
+
+        broker.allow("topic", heartbeats, "read")
+        connector.beat()
+        frazil.call("status", "--max-staleness", "1m")
 
 
 def test_transaction_markers_are_no_records_that_wait(kafka, connector, frazil):

@@ -193,10 +193,22 @@ impl<'a> Ingest<'a> {
         Ok(fits && stored.epoch == epoch && self.spans.iter().all(|(at, span)| stored.offsets.get(at) == span.from))
     }
 
+    /// Its topics, and for a worker also the listed ones that it has read before and that were gone at the start.
+    fn expected_topics(&self) -> BTreeSet<Arc<str>> {
+        let (run, mut topics) = (&self.context.run, self.topics.clone());
+        let earlier = self.coordinator.profile.iter().flat_map(|profile| &profile.topics);
+        for topic in earlier.filter(|topic| run.targets.is_none() && !self.topics.contains(topic.as_str())) {
+            if run.process.config.listed_topics().contains(topic) {
+                topics.insert(topic.as_str().into());
+            }
+        }
+        topics
+    }
+
     /// Follows the group's assignment. Returns false where the table must start again.
     async fn follow_view(&mut self) -> Result<bool> {
         let (process, view) = (&self.context.run.process, self.context.run.process.view());
-        let stall = view.stall(&self.topics).filter(|_| !self.is_control());
+        let stall = view.stall(&self.expected_topics()).filter(|_| !self.is_control());
         match view.trouble.as_ref().or(stall.as_ref()) {
             Some(cause) => process.states.stuck(&self.context.run.name, Activity::Consume, cause),
             None => process.states.working(&self.context.run.name, Activity::Consume),

@@ -7,8 +7,10 @@ import uuid
 from collections.abc import Iterator
 
 from bed.servers.kafka import Kafka
+from bed.servers.registry import Registry
 from bed.stream.debezium import Position, Table
 from bed.stream.dump import wire
+from bed.stream.encoding import Converter
 
 BEAT_SECONDS = 0.3
 
@@ -20,13 +22,16 @@ def now_ms() -> int:
 class Connector:
     """It captures one table. Names are unique, since all tests share one broker."""
 
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Kafka, prefix: str | None = None, name: str = "items") -> None:
+        """With another's `prefix`, it stands for a second table of that connector."""
         self._kafka, self._producer, self._rows = kafka, kafka.producer(), 0
-        self.prefix = f"t{uuid.uuid4().hex[:8]}"
-        self.topic = kafka.create_topic(f"{self.prefix}.public.items")
-        self.table = f"{self.prefix}_public.items"
+        self.prefix = prefix or f"t{uuid.uuid4().hex[:8]}"
+        self.topic = kafka.create_topic(f"{self.prefix}.public.{name}")
+        self.table = f"{self.prefix}_public.{name}"
         self._source = Table(topic=self.topic)
         self._heartbeats: str | None = None
+        # With one, changes are sent as Avro.
+        self.registry: Registry | None = None
 
     def record(self, age: float = 0) -> tuple[bytes | None, bytes | None]:
         """The key and value of an insert that the source made `age` seconds ago."""
@@ -34,6 +39,8 @@ class Connector:
         lsn = self._source.position.lsn
         self._source.position = Position(lsn, now_ms() - round(age * 1000), lsn)
         record = self._source.insert(id=self._rows, v="a")
+        if self.registry:
+            record = Converter(self.registry)(record)
         return wire(record.key), wire(record.value)
 
     def insert(self, age: float = 0, sent_ago: float = 0) -> None:
