@@ -21,6 +21,8 @@ pub enum Expiry {
     Undecided(Error),
     /// The settings turn trimming or expiry off.
     Off,
+    /// It is registered under a second name, which would be left without files.
+    Registered,
     At {
         due_ms: i64,
     },
@@ -81,13 +83,18 @@ async fn expire(changelog: &mut Table, dry_run: bool) -> Result<Expiry> {
     if dry_run {
         return Ok(Expiry::Due);
     }
-    remove::begin(changelog).await?;
-    // The changelog goes last, since the others are found through it.
+    let mut states = Vec::new();
     for suffix in STATE_SUFFIXES {
         let name = TableName::new(INTERNAL_NAMESPACE, &format!("{}{suffix}", changelog.name.table));
         if let Some(mut table) = Table::load(changelog.catalog(), &name, &settings).await? {
-            remove::remove_table(&mut table).await?;
+            remove::check(&mut table).await.map_err(|error| error.at(&name))?;
+            states.push(table);
         }
+    }
+    remove::begin(changelog).await?;
+    // The changelog goes last, since the others are found through it.
+    for table in &mut states {
+        remove::remove_table(table).await?;
     }
     remove::remove_table(changelog).await.map(|()| Expiry::Due)
 }
@@ -105,6 +112,11 @@ impl Search<'_> {
         if self.catalog.load(main, None).await?.is_some_and(|table| id_of(&table) == id) {
             return Ok(true);
         }
+        self.has_table(id).await
+    }
+
+    /// Whether a table outside the internal namespace has this id.
+    async fn has_table(&mut self, id: u32) -> Result<bool> {
         let ids = match self.ids.take() {
             Some(ids) => ids,
             None => all_ids(&self.catalog).await,
@@ -129,7 +141,10 @@ impl Search<'_> {
                 }
                 return Ok(None);
             }
-            Ok(false) => expire(&mut changelog, self.dry_run).await?,
+            Ok(false) => match self.has_table(id_of(changelog.loaded())).await? {
+                true => Expiry::Registered,
+                false => expire(&mut changelog, self.dry_run).await?,
+            },
             Err(error) if error.kind == ErrorKind::Outage => return Err(error),
             Err(error) => Expiry::Undecided(error),
         };

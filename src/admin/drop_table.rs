@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::abandoned::STATE_SUFFIXES;
 use crate::config::{Config, DeadLetterTarget, INTERNAL_NAMESPACE, TableName};
 use crate::error::{Error, ErrorKind, Result};
-use crate::maintain::forget::check_may_delete;
+use crate::maintain::forget::{check_may_delete, foreign_refs};
 use crate::maintain::{Work, purge, remove};
 use crate::observe::{Health, Report, TableStates};
 use crate::publish::Mirrors;
@@ -16,7 +16,7 @@ use crate::query::{find_own_table, load_all};
 use crate::retry::Retries;
 use crate::stored_state::points;
 use crate::table::Table;
-use crate::table::profile::Profile;
+use crate::table::profile::{self, Profile};
 use crate::{changelog, clock};
 
 /// A worker writes its reports more often than this.
@@ -33,6 +33,11 @@ pub struct DropPlan {
     /// A topic from which a run with these settings would make the table again.
     pub remade_from: Option<String>,
     pub keeps_files: bool,
+    /// Whether another writer made the table.
+    pub is_adopted: bool,
+    /// The branches and tags that are not Frazil's.
+    pub foreign_refs: Vec<String>,
+    pub has_erased_keys: bool,
 }
 
 /// A table that waits counts as stopped, but its worker still writes its changelog.
@@ -66,20 +71,37 @@ async fn internal_tables(main: &Table) -> Result<Vec<Table>> {
     Ok(tables)
 }
 
-/// Those of its topics that another table has, or may have. Fails if that is the same table under another name.
-async fn shared_topics(config: &Config, main: &Table, profile: &Profile) -> Result<BTreeSet<String>> {
-    let topics_of = async |table: Table, own: Profile| (table.name.clone(), table.metadata().uuid(), own.topics);
-    let (tables, unloadable) = load_all(config, main.catalog(), topics_of).await?;
-    if let Some((twin, ..)) =
-        tables.iter().find(|(name, uuid, _)| *name != main.name && *uuid == main.metadata().uuid())
-    {
-        return Err(Error::stop(format!(
-            "table {} is also registered as {twin}, with the same files; drop one entry with an engine, without purging",
-            main.name
-        )));
+/// Fails if another name in the catalog stands for one of these tables, and would be left without files.
+async fn check_no_second_name(main: &Table, internal: &[Table]) -> Result<()> {
+    let catalog = main.catalog();
+    let names = catalog.list().await?;
+    for names in names.chunks(8) {
+        let loaded = futures::future::join_all(names.iter().map(|name| catalog.load(name, None))).await;
+        for (name, loaded) in names.iter().zip(loaded) {
+            let uuid = match loaded {
+                Ok(Some(other)) => other.metadata.uuid(),
+                Err(error) if error.kind == ErrorKind::Outage => return Err(error),
+                // A shared catalog has tables that are not ours to read.
+                _ => continue,
+            };
+            let mut tables = internal.iter().chain([main]);
+            if let Some(table) = tables.find(|own| own.metadata().uuid() == uuid && own.name != *name) {
+                return Err(Error::stop(format!(
+                    "table {} is also registered as {name}, with the same files; drop one entry with an engine, without purging",
+                    table.name
+                )));
+            }
+        }
     }
+    Ok(())
+}
+
+/// Those of its topics that another table has, or may have.
+async fn shared_topics(config: &Config, main: &Table, profile: &Profile) -> Result<BTreeSet<String>> {
+    let topics_of = async |table: Table, own: Profile| (table.name.clone(), own.topics);
+    let (tables, unloadable) = load_all(config, main.catalog(), topics_of).await?;
     let is_shared = |topic: &&String| {
-        !unloadable.is_empty() || tables.iter().any(|(name, _, topics)| *name != main.name && topics.contains(*topic))
+        !unloadable.is_empty() || tables.iter().any(|(name, topics)| *name != main.name && topics.contains(*topic))
     };
     Ok(profile.topics.iter().filter(is_shared).cloned().collect())
 }
@@ -105,10 +127,14 @@ pub async fn plan_drop(config: &Config, text: &str) -> Result<DropPlan> {
     }
     check_no_worker(config, &name)?;
     let (internal, shared_topics) = (internal_tables(&main).await?, shared_topics(config, &main, &profile).await?);
+    check_no_second_name(&main, &internal).await?;
     Ok(DropPlan {
         own_topics: &profile.topics - &shared_topics,
         remade_from: remade_from(config, &name, &profile),
         keeps_files: check_may_delete(&main).is_err(),
+        is_adopted: main.property(profile::CREATED) != Some(true),
+        foreign_refs: foreign_refs(&main).map(|(name, _)| name.clone()).collect(),
+        has_erased_keys: main.property::<i64>(profile::ERASURES).is_some(),
         main,
         internal,
         shared_topics,
@@ -134,6 +160,7 @@ async fn leave_shared_tables(config: &Config, plan: &DropPlan) -> Result<()> {
         points::forget_table(&mut table, &plan.main.name).await?;
     }
     if let DeadLetterTarget::Table(name) = &config.dead_letter_target
+        && !plan.own_topics.is_empty()
         && let Some(mut table) = Table::load(catalog, name, &config.settings_of(name).for_internal_table()).await?
     {
         table.check_owner().await.map_err(|error| error.at(name))?;
@@ -168,6 +195,12 @@ pub async fn drop_table(config: &Arc<Config>, plan: &mut DropPlan) -> Result<()>
     // The user may have taken long to answer.
     check_no_worker(config, &name)?;
     check_unchanged(plan).await?;
+    if !remove::has_begun(&plan.main) {
+        for table in &mut plan.internal {
+            let name = table.name.clone();
+            remove::check(table).await.map_err(|error| error.at(format_args!("table {name}")))?;
+        }
+    }
     remove::begin(&mut plan.main).await.map_err(|error| error.at(format_args!("table {name}")))?;
     let removed = remove_all(config, plan).await;
     removed.map_err(|error| error.at(format_args!("table {name} is only partly dropped, so repeat the command")))

@@ -165,6 +165,14 @@ pub trait Catalog: Send + Sync {
     async fn drop_table(&self, name: &TableName) -> Result<()> {
         Err(Error::bad_setting(format!("Frazil does not drop tables of this catalog; drop {name} with an engine")))
     }
+    /// Whether it alone may delete its tables' files. It then has `purge_table` in place of `drop_table`.
+    fn owns_files(&self) -> bool {
+        false
+    }
+    /// Drops the table, and has the catalog delete its files. A table that is not there counts as dropped.
+    async fn purge_table(&self, name: &TableName) -> Result<()> {
+        Err(Error::stop(format!("the catalog cannot delete the files of {name}")))
+    }
     /// Where a new table of this name would be stored, if that can be told without creating anything.
     async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>>;
 }

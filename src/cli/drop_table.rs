@@ -15,6 +15,10 @@ fn describe(config: &Config, plan: &DropPlan) -> Vec<String> {
         true => format!("Its files in {location} stay, since its property gc.enabled is false."),
         false => format!("Its files in {location} go with it, and so do its Delta Lake and Hudi versions."),
     }];
+    if plan.is_adopted {
+        lines.push("Frazil did not create it. The rows of its other writers go too.".to_owned());
+    }
+    lines.extend(plan.foreign_refs.iter().map(|name| format!("Its branch or tag {name:?} goes.")));
     lines.extend(plan.internal.iter().map(|table| format!("Its internal table {} goes.", table.name)));
     if let DeadLetterTarget::Topic(topic) = &config.dead_letter_target {
         lines.push(format!("Its dead letters in topic {topic} stay."));
@@ -23,6 +27,11 @@ fn describe(config: &Config, plan: &DropPlan) -> Vec<String> {
         for topic in &plan.shared_topics {
             lines.push(format!("Any dead letters of topic {topic} stay, since another table may need them."));
         }
+    }
+    if plan.has_erased_keys {
+        lines.push(
+            "Its erased keys are forgotten, so a new table of its topics would have their rows again.".to_owned(),
+        );
     }
     if let Some(topic) = &plan.remade_from {
         lines.push(format!("These settings still lead topic {topic} to it, so the next run would make it again."));
@@ -60,6 +69,7 @@ pub async fn expire_abandoned(config: &Config, dry_run: bool) -> Result<()> {
         let outcome = match expiry {
             Expiry::Undecided(cause) => format!("may be gone; this changelog stays until that is certain: {cause}"),
             Expiry::Off => "is gone; this changelog stays, since trimming or expiry is off".to_owned(),
+            Expiry::Registered => "is gone; this changelog stays, since it has a second name in the catalog".to_owned(),
             Expiry::At { due_ms } => {
                 let due = chrono::DateTime::from_timestamp_millis(*due_ms)
                     .unwrap_or(chrono::DateTime::<chrono::Utc>::MAX_UTC);

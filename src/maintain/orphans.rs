@@ -21,7 +21,7 @@ use crate::table::{Table, profile, state};
 type Files = BTreeMap<String, Listed>;
 
 /// Whether Frazil gives such a name to a data or delete file, a manifest or a manifest list of this table.
-fn has_own_name(table: &Table, uri: &str) -> bool {
+pub(super) fn has_own_name(table: &Table, uri: &str) -> bool {
     const UUID: &str = "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}";
     static NAMES: LazyLock<[Regex; 2]> = LazyLock::new(|| {
         [
@@ -85,14 +85,6 @@ async fn read_versions(table: &Table, listed: &Files, history: &[String]) -> Res
         }
     }
     Ok(Some(versions))
-}
-
-/// Whether no other table has its files in the same location.
-pub async fn is_alone(table: &Table) -> Result<bool> {
-    let listed = table.store().list(table.metadata().location()).await?;
-    let files: Files = listed.into_iter().map(|file| (canonical_uri(&file.uri), file)).collect();
-    let history: Vec<String> = table.metadata_history().into_iter().map(canonical_uri).collect();
-    Ok(read_versions(table, &files, &history).await?.is_some())
 }
 
 /// Takes the files that `snapshots` name out of `files`. Those of another catalog may have lost their manifests.

@@ -9,8 +9,8 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
 use parquet::file::metadata::ParquetMetaDataReader;
 
 use super::forget::{check_may_delete, expire_all, foreign_refs};
-use super::orphans;
 use super::work::Work;
+use super::{orphans, remove};
 use crate::coordinator::exclusion::stored_in;
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry::Retries;
@@ -133,7 +133,7 @@ pub async fn delete_dead_letters(table: &mut Table, topics: &BTreeSet<String>, w
         arrays.iter().map(|array| arrow::compute::filter(array, &kept).map_err(Error::from)).collect()
     };
     rewrite_rows(table, &others, &has_changed).await?;
-    if has_changed.load(Relaxed) && check_may_delete(table).is_ok() {
+    if has_changed.load(Relaxed) && remove::deletes_files(table) {
         expire_all(table, &|_, _| true, work).await?;
     }
     Ok(())

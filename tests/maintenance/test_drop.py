@@ -1,13 +1,17 @@
 """`drop` removes a table with all that is its own, and `maintain` expires the changelog of one that is gone."""
 
 import contextlib
+import json
 import os
 import pty
 import sqlite3
 import subprocess
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from deltalake import DeltaTable, write_deltalake
 from pyiceberg.catalog.sql import SqlCatalog
 
 from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions
@@ -20,6 +24,7 @@ from transactions.shop import LINES, ORDERS, POINTS, Shop
 OTHER = "shop_public.other"
 TOPIC = "shop.public.items"
 AT_ONCE = "--set=changelog.retention=0s"
+ROW = pa.table([[9], ["theirs"]], schema=pa.schema([pa.field("id", pa.int32(), False), ("v", pa.string())]))
 
 
 def drop(sink, name=ITEMS, *arguments, status=0):
@@ -34,6 +39,13 @@ def fill(sink, source):
 def catalog_of(sink):
     warehouse = sink.frazil.local_warehouse()
     return SqlCatalog("frazil", uri=f"sqlite:///{warehouse}/catalog.db", warehouse=warehouse.as_uri())
+
+
+def create(sink, name, location=None):
+    sink.frazil.local_warehouse().mkdir(exist_ok=True)
+    catalog = catalog_of(sink)
+    catalog.create_namespace_if_not_exists("shop_public")
+    return catalog.create_table(name, ROW.schema, location)
 
 
 def test_nothing_is_left_of_a_dropped_table_and_its_neighbour_is_whole(sink, source, items, tmp_path):
@@ -110,6 +122,41 @@ def test_a_table_that_is_registered_twice_is_refused(sink, source, items):
     assert table_files(sink.frazil) == files
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("twin_of", ["the changelog", "the table before it was adopted"])
+def test_any_second_name_is_refused(sink, source, items, twin_of):
+    if twin_of == "the changelog":
+        sink.feed(source.insert(id=1, v="a"))
+        location = items.changelog().location()
+    else:
+        location = create(sink, ITEMS).metadata_location
+        sink.feed(source.insert(id=1, v="a"))
+    catalog_of(sink).register_table("shop_public.twin", location)
+    files = table_files(sink.frazil)
+    assert_mentions(drop(sink, status=1).stderr, "also registered as shop_public.twin")
+    assert table_files(sink.frazil) == files
+
+
+@pytest.mark.full
+def test_a_changelog_that_another_catalog_has_claimed_is_refused(sink, source, items):
+    sink.feed(source.insert(id=1, v="a"))
+    sink.frazil.call("claim", ITEMS)
+    owner = items.changelog().owner_file()
+    owner.write_text(json.dumps(json.loads(owner.read_text()) | {"catalog": "another"}))
+    files = table_files(sink.frazil)
+    assert_mentions(drop(sink, status=1).stderr, "belongs to")
+    assert table_files(sink.frazil) == files
+
+
+@pytest.mark.full
+def test_it_names_what_goes_besides_frazils_rows(sink, source, items):
+    create(sink, ITEMS)
+    fill(sink, source)
+    sink.frazil.call("erase", ITEMS, "--where", "id = 2")
+    items.set_ref("audit", "tag", items.current()["snapshot-id"])
+    assert_mentions(drop(sink).stdout, "did not create it", '"audit" goes', "erased keys are forgotten")
+
+
 def test_a_table_that_a_worker_runs_is_refused(feed, frazil):
     feed.change(5)
     worker = frazil.start()
@@ -151,6 +198,34 @@ def test_an_earlier_table_in_the_same_location_keeps_its_files(sink, source):
     assert sink.column("v", "shop_public.kept") == {1: "c", 2: "b"}
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("owner", ["iceberg", "delta"])
+def test_files_that_it_has_imported_from_a_table_in_its_location_stay(sink, source, items, owner):
+    sink.feed(source.insert(id=1, v="a"))
+    root, own = items.root(), items.named()
+    if owner == "iceberg":
+        theirs = root / "inner/theirs.parquet"
+        inner = create(sink, "shop_public.inner", theirs.parent.as_uri())
+        pq.write_table(ROW, theirs)
+        inner.add_files([theirs.as_uri()])
+    else:
+        write_deltalake(root, ROW)
+        [theirs] = root.glob("*.parquet")
+    items.pyiceberg().add_files([theirs.as_uri()])
+    drop(sink)
+    assert (inner.scan().to_arrow() if owner == "iceberg" else DeltaTable(root).to_pyarrow_table())["id"] == ROW["id"]
+    assert not any(path.exists() for path in own)
+
+
+@pytest.mark.full
+def test_a_new_table_in_the_same_location_keeps_the_files_of_its_first_commit(sink, source, items):
+    sink.feed(source.insert(id=1, v="a"))
+    create(sink, "shop_public.new", items.root().as_uri())
+    uncommitted = plant(items.new_data_file())
+    drop(sink)
+    assert uncommitted.exists()
+
+
 def test_a_dropped_table_leaves_its_groups_points(sink):
     shop = Shop(sink)
     sink.feed(shop.order(1))
@@ -179,6 +254,17 @@ def test_a_changelog_whose_table_is_gone_expires_with_its_retention(sink, source
     assert changelog.name not in sink.locations()
     assert others <= set(sink.locations())
     assert not any(contents(root) for root in roots)
+
+
+@pytest.mark.full
+def test_a_changelog_that_has_a_second_name_does_not_expire(sink, source, items):
+    sink.feed(source.insert(id=1, v="a"))
+    changelog = items.changelog()
+    files = contents(changelog.root())
+    catalog_of(sink).register_table("shop_public.events", changelog.location())
+    items.drop()
+    assert_mentions(sink.frazil.call("maintain", AT_ONCE).stdout, changelog.name, "second name")
+    assert contents(changelog.root()) == files
 
 
 def test_a_renamed_table_keeps_its_changelog_even_while_it_cannot_be_loaded(sink, source, items):

@@ -118,6 +118,14 @@ impl RestCatalog {
             .await
     }
 
+    async fn delete_table(&self, name: &TableName, purges: bool) -> Result<()> {
+        let mut url = self.client.table_url(name);
+        // Some servers purge unless they are told not to.
+        url.query_pairs_mut().append_pair("purgeRequested", if purges { "true" } else { "false" });
+        let answer = self.client.call(Method::DELETE, url, None).await?;
+        if answer.status.is_success() || answer.status == StatusCode::NOT_FOUND { Ok(()) } else { Err(answer.error()) }
+    }
+
     async fn tables(&self, needs_all: bool) -> Result<Vec<TableName>> {
         let dotted = |levels: &Value| {
             levels.as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(".")
@@ -314,10 +322,16 @@ impl Catalog for RestCatalog {
     }
 
     async fn drop_table(&self, name: &TableName) -> Result<()> {
-        let mut url = self.client.table_url(name);
-        url.query_pairs_mut().append_pair("purgeRequested", "false");
-        let answer = self.client.call(Method::DELETE, url, None).await?;
-        if answer.status.is_success() || answer.status == StatusCode::NOT_FOUND { Ok(()) } else { Err(answer.error()) }
+        self.delete_table(name, false).await
+    }
+
+    /// S3 Tables lets no client list or delete a file, and refuses a drop without a purge.
+    fn owns_files(&self) -> bool {
+        self.client.properties.get("rest.signing-name").is_some_and(|name| name == "s3tables")
+    }
+
+    async fn purge_table(&self, name: &TableName) -> Result<()> {
+        self.delete_table(name, true).await
     }
 
     async fn planned_location(&self, name: &TableName) -> Result<Option<(String, Arc<dyn Store>)>> {
