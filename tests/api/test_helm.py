@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import tempfile
 import tomllib
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -12,13 +14,17 @@ from bed import readers
 from bed.api import EVERY_ADDRESS
 from bed.cache import CHECKOUT
 from bed.install import conda
+from bed.jobs.feed import Feed
 
 CHART = CHECKOUT / "docker/helm/frazil"
+SECRET = "/etc/frazil-secret"
 IMAGE = {"repository": "registry.example.com/frazil"}
 COMPACTION = {"enabled": True, "settings": '[memory]\nlimit = "1GiB"\n', "shards": 2}
 EVERYTHING = {
     "image": IMAGE | {"tag": "1.2", "pullSecrets": ["registry"]},
     "serviceAccount": "lake",
+    "nodeSelector": {"pool": "lake"},
+    "tolerations": [{"key": "lake", "operator": "Exists"}],
     "command": "run",
     "compaction": COMPACTION | {"table": "shop_public.orders"},
 }
@@ -51,6 +57,18 @@ def mounted_arguments(objects, pod, directory):
     for name, text in objects["ConfigMap"]["data"].items():
         (directory / name).write_text(text)
     return [word.replace(container["volumeMounts"][0]["mountPath"], str(directory)) for word in container["args"]]
+
+
+def project(directory, files):
+    """Changes a volume as a kubelet does: its files are links through `..data`, which is swapped."""
+    directory.mkdir(exist_ok=True)
+    version = Path(tempfile.mkdtemp(prefix="..", dir=directory))
+    for name, text in files.items():
+        (version / name).write_text(text)
+        if not (directory / name).is_symlink():
+            (directory / name).symlink_to(f"..data/{name}")
+    (directory / "..data_tmp").symlink_to(version.name)
+    (directory / "..data_tmp").rename(directory / "..data")
 
 
 @pytest.mark.parametrize(("values", "more"), [({}, set()), (EVERYTHING, {"CronJob"})])
@@ -100,6 +118,32 @@ def test_the_workers_command_runs_and_answers_its_probes(helm, kafka, frazil, st
     for probe in "livenessProbe", "readinessProbe":
         worker.wait_for_answer(pod["spec"]["containers"][0][probe]["httpGet"]["path"])
     assert worker.call("GET", "/connectors") == []
+
+
+@pytest.mark.full
+def test_run_keeps_its_pods_and_reloads_a_changed_config_map_and_secret(helm, kafka, frazil, start, tmp_path):
+    feeds = [Feed(kafka, frazil) for _ in range(3)]
+    for feed in feeds:
+        feed.change(3)
+
+    def release(topic):
+        settings = f'[kafka]\nbrokers = "{kafka.brokers}"\ntopics = ["{topic}", "${{file:{SECRET}/TOPIC}}"]\n'
+        objects = render(helm, command="run", settings=f'name = "{feeds[0].topic}"\n{settings}')
+        data = objects["ConfigMap"]["data"]
+        project(tmp_path / "frazil", {name: text.replace("/etc", str(tmp_path)) for name, text in data.items()})
+        return objects["Deployment"]["spec"]["template"]
+
+    project(tmp_path / "frazil-secret", {"TOPIC": feeds[0].topic})
+    pod = release(feeds[0].topic)
+    [container] = pod["spec"]["containers"]
+    # A file that is mounted by `subPath` never changes.
+    assert {own["mountPath"] for own in container["volumeMounts"] if "subPath" not in own} >= {"/etc/frazil", SECRET}
+    worker = start(*(word.replace("/etc", str(tmp_path)) for word in container["args"]))
+    feeds[0].wait_for_table(worker.process)
+    assert release(feeds[1].topic) == pod
+    feeds[1].wait_for_table(worker.process)
+    project(tmp_path / "frazil-secret", {"TOPIC": feeds[2].topic})
+    feeds[2].wait_for_table(worker.process)
 
 
 def test_the_compactions_pods_compact(helm, shop, tmp_path):

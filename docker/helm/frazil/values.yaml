@@ -5,10 +5,14 @@ image:
   tag: ""
   pullSecrets: []
 
-# A secret that exists already. Its keys become environment variables, and one must be API_TOKEN.
+# A secret that exists already. Its keys become environment variables, and files in /etc/frazil-secret.
+# Only the files follow a rotation. The settings below need the key API_TOKEN.
 secret: frazil
 # An account that exists already, such as one that is bound to a cloud role.
 serviceAccount: ""
+# For the workers and the compaction alike.
+nodeSelector: {}
+tolerations: []
 
 replicas: 2
 # `serve` takes its connectors over the API. `run` takes its tables from the settings.

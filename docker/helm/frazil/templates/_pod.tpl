@@ -24,6 +24,12 @@ imagePullSecrets:
   - name: {{ quote . }}
 {{- end }}
 {{ end -}}
+{{- with .Values.nodeSelector -}}
+nodeSelector: {{ toJson . }}
+{{ end -}}
+{{- with .Values.tolerations -}}
+tolerations: {{ toJson . }}
+{{ end -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
 securityContext:
@@ -34,6 +40,8 @@ securityContext:
 volumes:
   - name: settings
     configMap: { name: {{ include "frazil.name" . | quote }} }
+  - name: secret
+    secret: { secretName: {{ quote .Values.secret }} }
   - name: state
     emptyDir: {}
 {{- end }}
@@ -48,5 +56,6 @@ securityContext:
   capabilities: { drop: [ALL] }
 volumeMounts:
   - { name: settings, mountPath: /etc/frazil, readOnly: true }
+  - { name: secret, mountPath: /etc/frazil-secret, readOnly: true }
   - { name: state, mountPath: /tmp }
 {{- end }}
