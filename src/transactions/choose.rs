@@ -177,15 +177,17 @@ pub fn choose_among(facts: &Facts<'_>, counts: &[usize]) -> Choice {
         }
         total += bytes[rank];
         if needed <= rank && least <= rank && knows_floor {
-            has_more = total > facts.budget_bytes && chosen.is_some_and(|(rank, taken)| rank > 0 || taken > 0);
+            // No cut ends on an old replay, so bytes alone do not show that a point moves.
+            let moves = |rank: usize| rank > 0 || chooser.point(&ranked, 0, None).runs.iter().any(|count| *count > 0);
+            has_more = total > facts.budget_bytes && chosen.is_some_and(moves);
             if has_more {
                 break;
             }
-            chosen = Some((rank, total));
+            chosen = Some(rank);
         }
     }
     let lacks = |rank: usize| given_up.filter(|(from, _)| *from <= rank).map(|(_, events)| events);
-    let point = chosen.map(|(rank, _)| chooser.point(&ranked, rank, lacks(rank)));
+    let point = chosen.map(|rank| chooser.point(&ranked, rank, lacks(rank)));
     let oldest = || chooser.unknown(&ranked).min_by_key(|(_, run)| run.seen_ms).filter(|_| !has_more);
     let obstacle = obstacle
         .or_else(|| oldest().map(|(partition, run)| chooser.lacking_end(partition, run)))

@@ -13,12 +13,14 @@ const TIMEOUT_MS: i64 = 100;
 struct Case {
     ends: &'static str,
     partitions: &'static [&'static str],
+    /// The last point's newest change.
+    position: &'static str,
     now_ms: i64,
     proceeds: bool,
     budget_bytes: usize,
 }
 
-const USUAL: Case = Case { ends: "", partitions: &[], now_ms: 0, proceeds: false, budget_bytes: 1000 };
+const USUAL: Case = Case { ends: "", partitions: &[], position: "0.1", now_ms: 0, proceeds: false, budget_bytes: 1000 };
 
 fn event(word: &str, offset: usize) -> Event {
     let number = |text: &str| text.parse::<u32>().unwrap();
@@ -67,7 +69,7 @@ fn outcome(case: Case) -> String {
         })),
         counted_from: tables.names.iter().map(|name| (**name != *"z").then_some(0)).collect(),
         floor: 0,
-        position: Some(event("0.1", 0).source_order()),
+        position: Some(event(case.position, 0).source_order()),
         now_ms: case.now_ms,
         timeout_ms: TIMEOUT_MS,
         producer_delay_ms: 0,
@@ -150,4 +152,10 @@ fn the_start_of_a_backlog_gives_the_point_that_all_of_it_would() {
     ] {
         assert_eq!(outcome(Case { ends, partitions, budget_bytes: 30, ..USUAL }), expected, "{about}");
     }
+}
+
+#[test]
+fn an_old_replay_that_fills_the_budget_does_not_hold_the_next_point_back() {
+    let case = Case { ends: "B6 E6:a", partitions: &["a 3.1 6.1"], position: "5.1", budget_bytes: 15, ..USUAL };
+    assert_eq!(outcome(case), "1 [2]");
 }
