@@ -194,8 +194,19 @@ def test_an_expired_letter_lands_unless_its_row_has_changed_since(sink, source, 
         trim(sink)
     replay(sink, lost=11, status=int(is_trimmed))
     assert sink.column("v") == {1: 'a "letter"\n\\ é', 2: "newer", 5: "newer"}
-    # The keys table does not say whether the newer update had all of its row.
-    assert letters(sink) == ([5] if is_trimmed else [])
+    # The keys table does not say what became of the TOAST values of a row that has changed.
+    assert letters(sink) == ([5, 6] if is_trimmed else [])
+
+
+@pytest.mark.full
+def test_an_expired_letter_stays_if_a_key_change_has_taken_the_value_from_before_it(sink, source, lacking):
+    sink.feed(source.insert(id=1, v="old"))
+    lacking.update({1, 2})
+    sink.feed(source.update(id=1, v="letter"))
+    lacking.clear()
+    sink.feed(source.change_key({"id": 1}, id=2, v=PLACEHOLDER))
+    assert_mentions(replay(sink, lost=2, status=1), "TOAST")
+    assert letters(sink) == [1]
 
 
 @pytest.mark.full

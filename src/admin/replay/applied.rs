@@ -1,5 +1,6 @@
 //! The newest changes that a table has applied to some keys, as its changelog and its keys table show them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
@@ -7,6 +8,7 @@ use hashbrown::{HashMap, HashSet};
 use crate::admin::completeness::began_empty;
 use crate::change::{Event, Key, Offsets, Op};
 use crate::changelog::{self, Batch, Projection, Reader};
+use crate::dead_letters::Place;
 use crate::error::Result;
 use crate::materialize::Identity;
 use crate::stored_state::positions::{self, LastEvent};
@@ -33,10 +35,15 @@ pub fn is_whole(event: &Event) -> bool {
 pub struct Newest {
     pub change: Option<Event>,
     pub whole_change: Option<Event>,
+    /// Its dead letters, where their key could be read.
+    letters: BTreeSet<Place>,
 }
 
 impl Newest {
     fn note(&mut self, event: &Event) {
+        if event.op == Op::Skipped {
+            self.letters.insert((event.at.clone(), event.offset));
+        }
         if matches!(event.op, Op::Tombstone | Op::Skipped | Op::Truncate) || event.is_erased() {
             return;
         }
@@ -113,7 +120,12 @@ impl Applied {
 
     /// Whether nothing of `event` would be left in the key's row. The keys table does not say whether an update was whole.
     pub fn replaces(&self, key: Key, event: &Event) -> bool {
-        self.logged.get(&key).is_some_and(|newest| newest.replaces(event))
+        let (logged, place) = (self.logged.get(&key), (event.at.clone(), event.offset));
+        // Unless the table knew that it lacked this update, a key change may have taken an outdated TOAST value elsewhere.
+        if event.op == Op::Update && !logged.is_some_and(|newest| newest.letters.contains(&place)) {
+            return false;
+        }
+        logged.is_some_and(|newest| newest.replaces(event))
             || self.last_changes(key, event).iter().any(|last| last.op == Op::Delete && is_newer(last, event))
     }
 }
