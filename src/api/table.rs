@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::connect::{Answer, ConnectorStatus, Failure, Worker};
+use crate::observe::Dropped;
 use crate::query::{PartitionLag, Recent};
 
 #[derive(Deserialize)]
@@ -27,6 +28,7 @@ struct TableView<'a> {
     status: Value,
     partitions: &'a [PartitionLag],
     warnings: BTreeMap<String, u64>,
+    dropped: Dropped,
     #[serde(flatten)]
     recent: Option<&'a Recent>,
 }
@@ -38,6 +40,7 @@ fn view_of<'a>(connector: &'a ConnectorStatus, name: &str) -> Option<TableView<'
         status: json!({"name": name}),
         partitions: &[],
         warnings: connector.warnings.get(name).cloned().unwrap_or_default(),
+        dropped: connector.dropped.get(name).copied().unwrap_or_default(),
         recent: None,
     };
     if let Some(table) = connector.observed.tables.iter().find(|table| table.status.name == name) {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::trend::Point;
 use crate::error::Error;
-use crate::observe::{Health, Report, safe_line};
+use crate::observe::{Dropped, Health, Report, safe_line};
 use crate::query::status::TableStatus;
 use crate::query::{ExpectedTable, GroupStatus, PartitionLag, Recent};
 
@@ -48,6 +48,7 @@ pub struct ConnectorStatus {
     pub not_created: Vec<Report>,
     /// Each table's counted warnings in this run.
     pub warnings: BTreeMap<String, BTreeMap<String, u64>>,
+    pub dropped: BTreeMap<String, Dropped>,
     /// Why its settings are not those in its file.
     pub reload_error: Option<String>,
     is_starting: bool,
@@ -61,6 +62,7 @@ impl ConnectorStatus {
         let mut observed = observed.unwrap_or_default();
         let warnings =
             reports.iter_mut().map(|report| (report.table.clone(), std::mem::take(&mut report.warnings))).collect();
+        let dropped = reports.iter().map(|report| (report.table.clone(), report.dropped)).collect();
         reports.retain(|report| is_running || report.state == Health::Stopped);
         for ObservedTable { status, .. } in &mut observed.tables {
             if let Some(at) = reports.iter().position(|report| report.table == status.name) {
@@ -73,7 +75,16 @@ impl ConnectorStatus {
             table.state = reports.iter().find(|report| report.table == table.name).map(|report| report.state);
         }
         reports.retain(|report| report.error.is_some());
-        Self { name: name.to_owned(), phase, observed, not_created: reports, warnings, reload_error: None, is_starting }
+        Self {
+            name: name.to_owned(),
+            phase,
+            observed,
+            not_created: reports,
+            warnings,
+            dropped,
+            reload_error: None,
+            is_starting,
+        }
     }
 
     /// Each table's name, state and error, whether or not it exists yet.
@@ -165,6 +176,7 @@ mod tests {
             error: (state != Health::Running).then(|| "why".into()),
             written_ms: 0,
             warnings: BTreeMap::new(),
+            dropped: Dropped::default(),
         };
         let observed = Observation { topics: vec!["a.b".into()], ..Observation::default() };
         ConnectorStatus::new("shop", phase, Some(observed), table.map(report).into_iter().collect())

@@ -6,11 +6,13 @@ import re
 import time
 
 import pytest
+from confluent_kafka.admin import NewTopic
 from playwright.sync_api import expect
 
 from bed import browser
 from bed.api import EVERY_ADDRESS
 from bed.jobs.feed import follow
+from bed.servers.kafka import Kafka
 from bed.servers.web import Response, Server
 from bed.sources.orders import Encoder, Orders
 
@@ -28,6 +30,12 @@ def failing_registry():
 
 def plain(count, **fields):
     return [(None, json.dumps({"id": number, **fields}).encode()) for number in range(count)]
+
+
+def made_now(events):
+    """The generated events have source times of long ago, which would make their table stale."""
+    for key, event in events:
+        yield key, event and event | {"source": event["source"] | {"ts_ms": time.time_ns() // 1_000_000}}
 
 
 def row_of(page, table):
@@ -72,12 +80,13 @@ def test_it_shows_a_healthy_table_a_stuck_one_and_an_error_that_holds_html(kafka
         kafka.send(topics["payments"], [(None, AVRO_FRAME)] * 40)
         kafka.send(topics["reviews"], [(None, json.dumps(WITH_MARKUP).encode())])
         for step in range(30 if "PAGE_SCREENSHOT" in os.environ else 1):
-            kafka.send(topics["orders"], encoder.records(orders.changes(50 + 40 * (step % 7))))
+            kafka.send(topics["orders"], encoder.records(made_now(orders.changes(50 + 40 * (step % 7)))))
             time.sleep(1)
 
         expect(row["orders"].locator(".pill")).to_have_text("running")
         expect(row["orders"]).to_contain_text("position deletes")
         expect(row["orders"].locator("[data-label=Rows]")).to_contain_text(f"{len(orders.written_by):,}")
+        expect(row["orders"].locator(".mark")).to_have_count(0)
         expect(row["orders"].locator("polyline")).to_have_count(2)
         expect(row["payments"].locator(".pill")).to_have_text("stuck")
         expect(row["payments"].locator(".error")).to_contain_text("503")
@@ -229,6 +238,8 @@ def test_trouble_comes_first_across_connectors_and_then_what_is_behind(new_click
         page.goto(worker.url)
         expect(row_of(page, behind.table).locator(".mark")).to_have_text("behind")
         expect(page.locator("tbody th a")).to_have_text([failing.table, behind.table, well.table])
+        row_of(page, behind.table).get_by_role("link").click()
+        expect(page.locator(".remedy")).to_contain_text(f"PUT /connectors/{behind.name}/resume")
 
 
 @pytest.mark.full
@@ -246,8 +257,94 @@ def test_it_shows_a_paused_table_and_settings_that_do_not_load(kafka, frazil, st
 
         settings = frazil.directory / "frazil.toml"
         settings.write_text("[kafka")
-        expect(page.locator(".connector .error")).to_contain_text("the old ones still hold")
+        expect(page.locator(".connector .error")).to_have_text(re.compile("^the settings are not reloaded.*line 1"))
         expect(page).to_have_title("Settings not loaded · Frazil")
+
+        frazil.configure()
+        worker.call("PUT", f"/tables/{table}/resume")
+        expect(page).to_have_title("All well · Frazil")
+
+
+@pytest.mark.full
+def test_neither_the_page_nor_the_log_says_that_a_table_works_before_it_does(feed, frazil, start, registry):
+    frazil.configure(schema_registry={"url": registry.url})
+    feed.encoder = Encoder("avro", registry)
+    feed.send(feed.orders.snapshot(10))
+    registry.outage = 503
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(worker.url)
+        state = row_of(page, feed.table).locator(".pill")
+        expect(state).to_have_text("stuck")
+        asked = len(registry.requests)
+        while len(registry.requests) < asked + 2:
+            await_refresh(page)
+            assert state.text_content() == "stuck"
+        assert "working again" not in worker.process.output()
+
+        registry.outage = None
+        expect(row_of(page, feed.table).locator("[data-label=Rows]")).to_contain_text("10")
+        expect(state).to_have_text("running")
+        assert worker.process.output().count("working again") == 1
+
+
+@pytest.mark.full
+def test_a_view_counts_the_rows_that_a_filter_leaves_out_and_the_replays(kafka, frazil, start):
+    topic = kafka.create_topic("twice.public.orders")
+    follow(frazil, kafka, "twice")
+    tables = {"picked": {"where": "id > 3"}, "keyless": {"key": []}, "versions": {"mode": "scd2"}}
+    frazil.configure(tables={f"twice.{name}": {"topics": [topic], **own} for name, own in tables.items()})
+    orders, encoder = Orders(), Encoder()
+    kafka.send(topic, encoder.records(orders.snapshot(10)))
+    inserts = [(key, event) for key, event in orders.changes(200) if event and event["op"] == "c"][:20]
+    worker = start("run")
+    with browser.page() as page:
+        page.goto(f"{worker.url}/ui#table=twice.picked")
+        expect(cells(page, "Files and deletes").nth(1)).to_have_text("7")
+        kafka.send(topic, encoder.records(inserts * 2))
+        expect(cells(page, "Files and deletes").nth(1)).to_have_text("27")
+        expect(cells(page, "Dropped events")).to_have_text(["Since its start: left out by its filter", "3"])
+        for name in ("keyless", "versions"):
+            page.goto(f"{worker.url}/ui#table=twice.{name}")
+            expect(page.get_by_role("heading", name=f"twice.{name}")).to_be_focused()
+            expect(cells(page, "Files and deletes").nth(1)).to_have_text("30")
+            expect(cells(page, "Dropped events")).to_have_text(["Since its start: sent twice by the connector", "20"])
+
+
+@pytest.mark.full
+def test_the_one_that_fails_among_a_thousand_real_tables_is_found_on_a_phone_by_keyboard(frazil, start, tmp_path):
+    topics = [f"wide.public.t{number}" for number in range(1000)]
+    # So many topics would slow down the tests that share a broker.
+    with Kafka(tmp_path / "kafka") as kafka:
+        for created in kafka.admin.create_topics([NewTopic(topic, 1, 1) for topic in topics]).values():
+            created.result()
+        producer = kafka.producer()
+        for topic in topics:
+            producer.produce(topic, b'{"id": 1}')
+        assert producer.flush(120) == 0
+        frazil.configure(kafka={"brokers": kafka.brokers, "topics_regex": r"wide\..*"}, commit={"interval": "5s"})
+        worker = start("run")
+        worker.wait_for_metric("frazil_table_rows", 1000)
+        with browser.page() as page:
+            page.set_viewport_size(browser.PHONE)
+            page.goto(worker.url)
+            names = page.locator("tbody th a")
+            expect(page.locator("#summary")).to_contain_text("1,000 tables")
+            expect(page).to_have_title("All well · Frazil")
+            expect(names).to_have_count(100)
+
+            kafka.send(topics[987], [(None, b"{")], producer)
+            expect(page).to_have_title("1 in trouble · Frazil")
+            expect(names.first).to_have_text("wide_public.t987")
+            assert browser.overflow(page) == 0
+            browser.tab_to(page, names.first)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("region", name="What is wrong")).to_contain_text("offset 1")
+            expect(cells(page, "Partitions")).to_have_text(["0", "1", "2", "1"])
+
+            page.go_back()
+            page.get_by_text("Show all 1,000 tables").press("Enter")
+            expect(names).to_have_count(1000)
 
 
 @pytest.mark.parametrize("shown", [100, pytest.param(1000, marks=pytest.mark.full)])

@@ -47,11 +47,7 @@ function troublesOf(connector) {
   const hasNoTopic = connector.state === "running" && !connector.topics.length && !missing.length && !connector.error;
   return [
     connector.error && ["failed", "Connector in trouble", connector.error],
-    connector.reload_error && [
-      "stuck",
-      "Settings not loaded",
-      `The changed settings were not loaded, and the old ones still hold: ${connector.reload_error}`,
-    ],
+    connector.reload_error && ["stuck", "Settings not loaded", connector.reload_error],
     missing.length && [
       "stuck",
       "Topic not found",
@@ -84,9 +80,12 @@ function remedyOf(table) {
   }
   if (table.state === "stopped") {
     const restart = `POST /connectors/${encodeURIComponent(table.connector)}/restart?includeTasks=true`;
-    return `Mend the cause. Then restart the worker, or send ${restart}. The table goes on from its stored offsets.`;
+    return `Mend the cause. Then reload the settings, restart the worker, or send ${restart}. The table goes on from its stored offsets.`;
   }
   if (table.state === "paused") return `It was paused. PUT /tables/${encodeURIComponent(table.name)}/resume lets it go on.`;
+  if (["paused", "stopped"].includes(table.stateText)) {
+    return `Its connector is ${table.stateText}. PUT /connectors/${encodeURIComponent(table.connector)}/resume lets it go on.`;
+  }
   if (table.condition === "behind") return "Records have waited for several commit intervals. The partitions show where.";
   if (table.condition === "stale") return "Check that the Debezium connector runs, and that it sends heartbeats.";
   return null;

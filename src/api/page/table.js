@@ -40,9 +40,13 @@ function deadLetters(table) {
 }
 
 function dropped(table) {
+  const changes = [
+    ["Since its start: left out by its filter", table.dropped.filtered],
+    ["Since its start: sent twice by the connector", table.dropped.replayed],
+  ].flatMap(([what, total]) => (total ? [[what, count(total)]] : []));
   const losses = Object.entries(table.losses ?? {}).map(([cause, total]) => [`Accepted losses: ${cause}`, count(total)]);
-  const warnings = Object.entries(table.warnings).map(([warning, total]) => [`In this run: ${warning}`, count(total)]);
-  return part("Dropped events", grid(["What", "Count"], [...losses, ...warnings], "No accepted losses, and no warnings."));
+  const warnings = Object.entries(table.warnings).map(([warning, total]) => [`Since its start: ${warning}`, count(total)]);
+  return part("Dropped events", grid(["What", "Count"], [...changes, ...losses, ...warnings], "None has been counted."));
 }
 
 function stored(table) {
