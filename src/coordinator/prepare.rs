@@ -18,6 +18,7 @@ use crate::transform::{self, FoundRoutes, RouteFinder, Shaped, Target};
 pub struct Prepared {
     pub batches: Vec<ChangeBatch>,
     pub losses: BTreeMap<Cause, u64>,
+    pub filtered: u64,
     /// Records that name no table, each with the cause.
     pub bad_records: Vec<(Event, String)>,
     /// Why the spans end early.
@@ -132,7 +133,7 @@ impl Coordinator {
             stop_before(spans, &dropped);
             error
         });
-        Ok(Prepared { batches: shaped.batches, losses: shaped.losses, bad_records, refusal })
+        Ok(Prepared { batches: shaped.batches, losses: shaped.losses, filtered: shaped.filtered, bad_records, refusal })
     }
 
     /// The rows that a sample of records would give.

@@ -76,7 +76,7 @@ impl Materializer {
         }
         edit.state = stored_state::bound(&self.main, state.clone()).await?;
         let applied = state.applied_sequence(inputs.changelog.metadata());
-        let follow_up = FollowUp { state, applied, losses, ..follow_up };
+        let follow_up = FollowUp { state, applied, losses, replayed: progress.staged.replayed, ..follow_up };
         if self.target.is_some() {
             self.prepared = Some((Some(edit), follow_up));
             return Ok(StepOutcome::Prepared);
@@ -88,7 +88,7 @@ impl Materializer {
     }
 
     fn follow(&mut self, landed: &Landed, follow_up: FollowUp) -> Result<StepOutcome> {
-        let FollowUp { state, applied, losses, staged_index, deleted, written, gone } = follow_up;
+        let FollowUp { state, applied, losses, replayed, staged_index, deleted, written, gone } = follow_up;
         self.backlog.release(applied);
         self.may_have_open_questions |= state.fold.values().any(FoldMemory::has_open_ended_snapshot);
         self.expanded = landed.edit.state.fold_id.clone().map(|id| State { fold_id: Some(id), ..state });
@@ -97,7 +97,7 @@ impl Materializer {
         if let Some(index) = &mut self.index {
             index.accept(landed, &deleted, written, &gone)?;
         }
-        Ok(StepOutcome::CutApplied { losses })
+        Ok(StepOutcome::CutApplied { losses, replayed })
     }
 
     /// After `StepOutcome::Prepared`: the edit to commit on `main` as it is loaded. Its files are then the caller's.

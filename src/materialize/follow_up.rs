@@ -11,6 +11,7 @@ pub struct FollowUp {
     pub state: State,
     pub applied: i64,
     pub losses: Vec<(Cause, u64)>,
+    pub replayed: u64,
     /// An index that knows of staged changes counts only if they land.
     pub staged_index: Option<KeyIndex>,
     /// What the index does not know of yet.

@@ -10,7 +10,7 @@ use super::deletes::remove_rows;
 use super::doubts::add_to;
 use super::fold::{Bag, fold_bag};
 use super::order::{self, Hashes, Selected};
-use super::replays::{Replays, drop_repeats_across_partitions};
+use super::replays::{Replays, count_changes, drop_repeats_across_partitions};
 use super::round::{Draft, Round, unavailable_value};
 use super::{snapshots, sources, substitutes};
 use crate::change::{Cause, EarlyDelete, Event, Flag, Key, Op, Position, SnapshotMark, hash_keys};
@@ -69,7 +69,8 @@ impl Round<'_> {
         draft: &mut Draft,
     ) -> Result<Vec<usize>> {
         let mut early = std::mem::take(&mut selected.memory.early_deletes);
-        let mut order = self.events_to_apply(window, rows, name, &selected).await?;
+        let (mut order, repeats) = self.events_to_apply(window, rows, name, &selected).await?;
+        self.staged.replayed += selected.replayed + repeats;
         order.retain(|at| !window.events[*at].has(Flag::LeftOut));
         let cleared = !selected.barriers.is_empty();
         if cleared && sources::has_several(self.memory, sources::topic_of(name)) {
@@ -144,14 +145,15 @@ impl Round<'_> {
     }
 
     /// The events to apply: the selected ones that are not replays, and the applied ones that are newer than a late
-    /// truncate. It adds the hashes of those that it loads to `rows`.
+    /// truncate. It adds the hashes of those that it loads to `rows`. With them comes the number of changes that
+    /// another partition has had.
     async fn events_to_apply(
         &self,
         window: &mut Window,
         rows: &mut Vec<Key>,
         name: &Arc<str>,
         selected: &Selected,
-    ) -> Result<Vec<usize>> {
+    ) -> Result<(Vec<usize>, u64)> {
         // A replay may show only by the events that it begins with, so those that no longer count are looked at too.
         let (topic, mut replays) = (sources::topic_of(name), Replays::default());
         let is_compared =
@@ -198,10 +200,12 @@ impl Round<'_> {
             earlier = order::merge(&window.events, new..window.events.len());
         }
         rows.extend(window.per_event(new, |arrays| Ok(self.identity.hash_row(arrays)))?);
+        let changes = count_changes(&window.events, &order);
         if selected.memory.partitions.len() > 1 {
             drop_repeats_across_partitions(&window.events, rows, &earlier, &mut order);
         }
-        Ok(order)
+        let repeats = changes - count_changes(&window.events, &order);
+        Ok((order, repeats))
     }
 
     async fn take_equal_rows(&mut self, rows: &[Key], bag: &mut Bag, draft: &mut Draft) -> Result<()> {

@@ -9,6 +9,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::location::Location;
 use super::order::{self, Selected};
+use super::replays::count_changes;
 use super::round::Round;
 use super::version_events::{Suspect, drop_replays, is_late_for, is_overtaken, key_of, new_events, suspects};
 use crate::change::{Event, Key, Op, Position, RecordFormat, SourceOrder, hash_rows};
@@ -282,7 +283,9 @@ impl Round<'_> {
             suspects.iter().map(|own| own.at).filter(|at| events[*at].op == Op::Delete).collect();
         let mut order = order::join(events, selected.values());
         order.retain(|at| !events[*at].is_erased());
+        let changes = count_changes(events, &order);
         let mut late = self.find_late_keys(hashed, topic, &mut order, suspects).await?;
+        self.staged.replayed += changes.saturating_sub(count_changes(&hashed.window.events, &order));
         self.add_keys_late_for_snapshots(hashed, selected, &order, &mut late).await?;
         order = order::merge(&hashed.window.events, order.into_iter());
         let trimmed_ms = self.changelog.state()?.trimmed_ms;

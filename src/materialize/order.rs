@@ -82,6 +82,8 @@ pub struct Selected {
     pub events: Vec<usize>,
     /// Deletes that their partition has brought before: the connector is replaying.
     pub replayed_deletes: Vec<usize>,
+    /// How many changes were dropped as replays.
+    pub replayed: u64,
     pub barriers: Vec<Barrier>,
     pub before: FoldMemory,
     pub memory: FoldMemory,
@@ -160,7 +162,7 @@ fn select_of_source(
     before.early_deletes = Vec::new();
     let mut has_rows = has_rows || before.partitions.values().any(|mark| mark.newest != SourceOrder::EARLIEST);
     let (kept, replayed_deletes, barriers) = Default::default();
-    let mut selected = Selected { events: kept, replayed_deletes, barriers, before, memory, has_key };
+    let mut selected = Selected { events: kept, replayed_deletes, replayed: 0, barriers, before, memory, has_key };
     for at in merge(events, chosen.into_iter()) {
         let (event, source_order) = (&events[at], events[at].source_order());
         let mark = selected.memory.partitions.entry(event.at.partition).or_default();
@@ -191,6 +193,7 @@ fn select_of_source(
             && source_order.position.is_some()
             && selected.memory.truncate == Some(source_order);
         if is_replay || is_known_truncate {
+            selected.replayed += u64::from(event.op != Op::Before);
             continue;
         }
         if is_superseded(event, &selected.memory, has_key) {

@@ -6,8 +6,9 @@ use crate::table::Altered;
 
 #[derive(Debug, PartialEq)]
 pub enum StepOutcome {
-    /// Rows, deletes and the cut were committed. With the losses that the user has accepted in them.
-    CutApplied { losses: Vec<(Cause, u64)> },
+    /// Rows, deletes and the cut were committed. With the losses that the user has accepted in them, and the number
+    /// of changes that were dropped as replays.
+    CutApplied { losses: Vec<(Cause, u64)>, replayed: u64 },
     /// The edit that takes the table to its group's point is ready, and the group is to commit it.
     Prepared,
     /// Changes were worked out and not committed yet.

@@ -65,6 +65,11 @@ pub fn is_replay(event: &Event, row: Option<Key>, mark: &mut PartitionMark) -> b
     count_repeat(is_same_run == Some(false) || !may_tie, mark.ties, mark)
 }
 
+/// How many of the source's changes the events at `order` stand for.
+pub fn count_changes(events: &[Event], order: &[usize]) -> u64 {
+    order.iter().filter(|at| !matches!(events[**at].op, Op::Before | Op::Tombstone | Op::Skipped)).count() as u64
+}
+
 /// Finds the replays among applied events again. It must see each partition's events in the order of their offsets.
 #[derive(Default)]
 pub struct Replays {

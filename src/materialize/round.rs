@@ -35,6 +35,8 @@ pub struct Staged {
     pub doubts: Doubts,
     /// The losses that the user's settings have accepted.
     pub losses: Vec<(Cause, u64)>,
+    /// How many changes were dropped as replays.
+    pub replayed: u64,
     pub answers: Vec<Answer>,
     /// Whether events that are about to arrive may show a doubt to be a misreading, which only a new fold corrects.
     pub is_provisional: bool,

@@ -42,6 +42,15 @@ pub enum Health {
     Paused,
 }
 
+/// The changes that a table has rightly not stored, since it last started in this process.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Dropped {
+    /// Those whose rows its `where` has left out.
+    pub filtered: u64,
+    /// Those that the connector had sent before. Only a table without a key and a history table look for them.
+    pub replayed: u64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub table: String,
@@ -54,6 +63,8 @@ pub struct Report {
     /// How often each counted warning has come up in this run.
     #[serde(skip)]
     pub warnings: BTreeMap<String, u64>,
+    #[serde(skip)]
+    pub dropped: Dropped,
 }
 
 #[derive(Default)]
@@ -64,6 +75,7 @@ struct TableState {
     has_failed: bool,
     is_paused: bool,
     warnings: BTreeMap<String, (u64, i64)>,
+    dropped: Dropped,
 }
 
 impl TableState {
@@ -86,6 +98,7 @@ impl TableState {
             cause,
             written_ms: clock::now_ms(),
             warnings: self.warnings.iter().map(|(warning, (total, _))| (safe_line(warning), *total)).collect(),
+            dropped: self.dropped,
         }
     }
 }
@@ -219,6 +232,13 @@ impl TableStates {
             }
             false
         });
+    }
+
+    pub fn count_dropped(&self, table: &TableName, more: Dropped) {
+        if let Some(entry) = self.tables().get_mut(table) {
+            entry.dropped.filtered += more.filtered;
+            entry.dropped.replayed += more.replayed;
+        }
     }
 
     pub fn current(&self) -> Vec<Report> {

@@ -15,7 +15,7 @@ use crate::catalog::Catalog;
 use crate::change::Offsets;
 use crate::error::{Error, Result};
 use crate::materialize::{Materializer, StepOutcome};
-use crate::observe::{Activity, metrics};
+use crate::observe::{Activity, Dropped, metrics};
 use crate::retry::Retries;
 use crate::table::Table;
 
@@ -166,8 +166,9 @@ pub fn report_outcome(run: &TableRun, channels: &Channels, outcome: &StepOutcome
     match outcome {
         StepOutcome::Waiting(wait) => states.waiting(name, Some((wait.cause, wait.message.clone()))),
         StepOutcome::Idle => states.waiting(name, None),
-        StepOutcome::CutApplied { losses } => {
+        StepOutcome::CutApplied { losses, replayed } => {
             states.waiting(name, None);
+            states.count_dropped(name, Dropped { filtered: 0, replayed: *replayed });
             for (cause, count) in losses {
                 states.warn(name, &format!("it has gone on past the cause {cause}, as its settings allow"), *count);
             }

@@ -38,6 +38,8 @@ pub struct Shaped {
     pub batches: Vec<ChangeBatch>,
     /// How often null was taken for a value that an event lacks, as the user accepts.
     pub losses: BTreeMap<Cause, u64>,
+    /// How many rows the filter has left out.
+    pub filtered: u64,
     /// Why it ended early, and the records from there on.
     pub refusal: Option<(Error, Vec<ChangeBatch>)>,
 }
@@ -82,7 +84,8 @@ impl Shaper {
         while let Some(mut batch) = batches.next() {
             while !batch.events.is_empty() {
                 match self.shape_batch(batch.clone(), target) {
-                    Ok((done, losses)) => {
+                    Ok((done, losses, filtered)) => {
+                        shaped.filtered += filtered;
                         for (cause, count) in losses {
                             *shaped.losses.entry(cause).or_default() += count;
                         }
@@ -108,7 +111,7 @@ impl Shaper {
         &self,
         batch: ChangeBatch,
         target: &Target<'_>,
-    ) -> Result<(ChangeBatch, BTreeMap<Cause, u64>), AtRow> {
+    ) -> Result<(ChangeBatch, BTreeMap<Cause, u64>, u64), AtRow> {
         let (settings, kafka_key) = (&self.settings, batch.key.clone());
         let own_key = settings.key.as_ref().unwrap_or(&kafka_key);
         let rows = match target.mode.unwrap_or(default_mode(batch.record_format)) {
@@ -118,7 +121,7 @@ impl Shaper {
         };
         let key =
             own_key.iter().chain(target.key).chain(&settings.order_by).filter(|_| rows != Rows::Appended).collect();
-        let mut step = Step { batch, rows, key, losses: BTreeMap::new() };
+        let mut step = Step { batch, rows, key, losses: BTreeMap::new(), filtered: 0 };
         self.check_key(own_key, rows).map_err(|error| (0, error))?;
         self.check_picked_key(&step, own_key).map_err(|error| (0, error))?;
         check_renames(settings, &mut step, &target.columns)?;
@@ -132,7 +135,7 @@ impl Shaper {
         }
         step.blank(&key_only).map_err(|error| (0, error))?;
         self.mask(&mut step);
-        Ok((step.batch, step.losses))
+        Ok((step.batch, step.losses, step.filtered))
     }
 
     fn check_key(&self, key: &[String], rows: Rows) -> Result<()> {
@@ -187,7 +190,10 @@ impl Shaper {
         let selection = select(&step.batch.events, |event| step.has_row(event));
         if selection.has_true() {
             let passes = filter.test((&step.batch.columns, &step.batch.arrays), &selection, &|_| false)?;
+            let rows = |events: &[Event]| events.iter().filter(|event| event.leaves_row()).count() as u64;
+            let before = rows(&step.batch.events);
             step.leave_out(|row| passes.value(row));
+            step.filtered = before - rows(&step.batch.events);
         }
         Ok(())
     }

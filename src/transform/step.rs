@@ -26,6 +26,8 @@ pub struct Step<'a> {
     /// The columns that an event keeps when its row is left out.
     pub key: Vec<&'a String>,
     pub losses: BTreeMap<Cause, u64>,
+    /// How many rows the filter has left out.
+    pub filtered: u64,
 }
 
 pub fn select(events: &[Event], test: impl Fn(&Event) -> bool) -> BooleanArray {

@@ -10,7 +10,7 @@ use crate::change::ChangeBatch;
 use crate::coordinator::{Coordinator, Flushed, Spans};
 use crate::dead_letters::BadRecords;
 use crate::error::{Error, Result};
-use crate::observe::{Activity, metrics};
+use crate::observe::{Activity, Dropped, metrics};
 use crate::pipeline::exclusions::Storing;
 
 /// One flush's work, which shares nothing with the decoding that goes on.
@@ -85,6 +85,10 @@ impl Flush {
         drop(writing);
         if !self.precedes_failure {
             context.run.process.states.working(&context.run.name, Activity::Ingest);
+        }
+        if matches!(flushed, Flushed::Stored(_) | Flushed::Waiting(_)) {
+            let dropped = Dropped { filtered: prepared.filtered, replayed: 0 };
+            context.run.process.states.count_dropped(&context.run.name, dropped);
         }
         let cached = match &mut flushed {
             Flushed::Fenced => return Ok(flushed),
