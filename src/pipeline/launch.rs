@@ -76,8 +76,9 @@ impl Launcher {
         }
     }
 
-    pub fn is_ending_any(&self) -> bool {
-        self.started.values().any(Started::was_told_to_end)
+    /// The tables that were told to end, until `take_ended` has returned them.
+    pub fn ending(&self) -> impl Iterator<Item = &Arc<TableRun>> {
+        self.started.values().filter(|own| own.was_told_to_end()).map(|own| &own.run)
     }
 
     fn ending_groups(&self) -> BTreeSet<Arc<str>> {

@@ -15,10 +15,15 @@ use crate::source::{Cluster, Registry, find_topics};
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Makes the checks of a start, with clients of its own. So no table ends for settings that could not run.
-pub async fn check_reloaded(config: Arc<Config>) -> Result<Reloaded> {
+///
+/// A topic whose values are hidden under `hides_like` must stay so.
+pub async fn check_reloaded(config: Arc<Config>, hides_like: Option<&Config>) -> Result<Reloaded> {
     let check = async {
         let cluster = Arc::new(Cluster::connect(&config)?);
         let (topics, problem) = find_topics(&config, &cluster).await?;
+        if let Some(old) = hides_like {
+            config.check_still_hides(old, &topics.keys().cloned().collect::<Vec<_>>())?;
+        }
         let catalog = catalog::connect(&config, Access::Create).await?;
         config.registry.as_ref().map(Registry::new).transpose()?;
         DeadLetters::new(&config, &catalog)?;
@@ -38,6 +43,12 @@ pub fn is_same_table(old: &Config, new: &Config, table: &TableName, topics: &BTr
     // What another table of the topic hides must stay out of this one's dead letters too.
     old.written.has_same_table(&new.written, table)
         && topics.iter().all(|topic| old.hides_values_of(topic) == new.hides_values_of(topic))
+}
+
+/// Whether the table differs under the new settings, and these hide values of it or of one of its topics.
+pub fn may_hide_more(old: &Config, new: &Config, table: &TableName, topics: &BTreeSet<Arc<str>>) -> bool {
+    !is_same_table(old, new, table, topics)
+        && (new.settings_of(table).hides_values() || topics.iter().any(|topic| new.hides_values_of(topic)))
 }
 
 /// Whether a group waits for the same tables under both settings, be their topics there or not.

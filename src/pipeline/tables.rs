@@ -64,6 +64,7 @@ impl Pipeline {
             previous_sink,
             limit,
             records: Arc::default(),
+            reloaded: controls.map(|controls| controls.reloaded.subscribe()),
         };
         let last_view = until_idle.then(|| source.view().borrow().clone());
         let (budget, unused) = (Arc::new(Budget::new(&config)), Controls::default());
@@ -105,7 +106,7 @@ struct Tables<'a> {
     until_idle: bool,
     launcher: Launcher,
     controls: Option<&'a Controls>,
-    /// Settings that take effect once the tables which they change have ended.
+    /// Settings that take effect once the tables whose topics they change have ended.
     pending: Option<Reloaded>,
     has_reloaded: bool,
     /// Those that have ended for a pause.
@@ -129,7 +130,7 @@ impl Tables<'_> {
                         states.stop(&name, error);
                     }
                     self.launcher.task_has_ended(&name);
-                    if self.launcher.is_ending_any() {
+                    if self.launcher.ending().next().is_some() {
                         self.reconcile()?;
                     }
                 }
@@ -152,12 +153,13 @@ impl Tables<'_> {
     }
 
     /// Whether a table may still start: a pattern can always match a new topic, a list can name one that is missing, and
-    /// a paused table can be resumed.
+    /// a paused table can be resumed. What one reload has stopped, the next can mend.
     fn awaits_tables(&self) -> bool {
         let (config, view) = (&self.process.config, self.process.view());
         let has_all = !config.has_patterns()
             && self.launcher.runs().next().is_some()
             && self.paused.is_empty()
+            && self.controls.is_none_or(|controls| controls.config().is_none())
             && config.listed_topics().iter().all(|topic| view.topics.contains_key(topic.as_str()));
         !self.until_idle && !self.process.shutdown.is_cancelled() && !has_all
     }
@@ -220,7 +222,7 @@ impl Tables<'_> {
             tracing::info!(table = %name, "table {name}: it has ended, for new settings or a pause");
             self.process.states.remove(&name);
         }
-        if self.pending.is_some() && self.launcher.is_ending_any() {
+        if self.pending.as_ref().is_some_and(|pending| self.must_wait(&pending.config)) {
             return Ok(());
         }
         if let Some(reloaded) = self.pending.take() {
@@ -248,6 +250,13 @@ impl Tables<'_> {
         Ok(())
     }
 
+    /// Whether new settings would change the topics of a table that has not ended yet, or may change its group. Any
+    /// other table that is slow to end holds up only itself.
+    fn must_wait(&self, new: &Config) -> bool {
+        let routes = self.process.router.routes_under(new);
+        self.launcher.ending().any(|run| run.group.is_some() || routes.get(&run.name) != Some(&run.topics()))
+    }
+
     /// The tables that go on keep the old clients, whose settings are the same for them.
     fn switch_to(&mut self, Reloaded { config, awaited }: Reloaded) -> Result<()> {
         warn_of_awaited(&awaited);
@@ -261,6 +270,7 @@ impl Tables<'_> {
             previous_sink: old.previous_sink.clone(),
             limit: None,
             records: old.records.clone(),
+            reloaded: old.reloaded.clone(),
         };
         self.clients = clients_of(ingest, &config);
         let (view, process) = (self.process.view(), &mut self.process);

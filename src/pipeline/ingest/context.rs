@@ -4,13 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use tokio::sync::watch;
+
 use crate::catalog::Catalog;
 use crate::change::Offsets;
 use crate::changelog::CachedFile;
 use crate::coordinator::PreviousSink;
 use crate::dead_letters::DeadLetters;
 use crate::pipeline::channels::Channels;
+use crate::pipeline::controls::Reloaded;
 use crate::pipeline::exclusions::ExclusionCheck;
+use crate::pipeline::reload::may_hide_more;
 use crate::pipeline::table_run::TableRun;
 use crate::source::Registry;
 use crate::table::Table;
@@ -30,6 +34,8 @@ pub struct IngestServices {
     pub limit: Option<Offsets>,
     /// How many were read, for the progress line.
     pub records: Arc<AtomicU64>,
+    /// The newest settings, in a run that reloads them.
+    pub reloaded: Option<watch::Receiver<Option<Reloaded>>>,
 }
 
 pub struct IngestContext {
@@ -39,6 +45,13 @@ pub struct IngestContext {
 }
 
 impl IngestContext {
+    /// Whether what was read may hold values that newer settings hide. Those settings also end the table, and it reads
+    /// the records again under them.
+    pub fn must_discard(&self) -> bool {
+        let newest = self.services.reloaded.as_ref().and_then(|own| Some(own.borrow().as_ref()?.config.clone()));
+        newest.is_some_and(|new| may_hide_more(&self.run.process.config, &new, &self.run.name, &self.run.topics()))
+    }
+
     /// After a flush. With `is_main` the offsets went straight to the main table.
     pub fn stored(&self, main: Option<&Table>, is_main: bool, offsets: Offsets) {
         self.run.acknowledge(&offsets);

@@ -65,6 +65,9 @@ impl Flush {
         let context = self.context.clone();
         let writing = context.run.wait_for_permit(Activity::Ingest, context.run.process.budget.flushes.acquire()).await;
         self.check_topic_ids().await?;
+        if context.must_discard() {
+            return Ok(Flushed::Fenced);
+        }
         // No commit fences the dead letters, and an erasure or a mask may have come since they were read.
         if bad_records.len() > 0 && self.coordinator.profile.is_some() && !self.coordinator.clone().refresh().await? {
             return Ok(Flushed::Fenced);
