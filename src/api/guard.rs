@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
 use crate::config::ApiSettings;
 use crate::connect::{Answer, Failure, in_connect_form};
@@ -26,7 +27,7 @@ pub struct MayRead(pub bool);
 
 pub struct AccessPolicy {
     pub settings: ApiSettings,
-    pub token: String,
+    pub token: watch::Sender<String>,
     pub on_loopback: bool,
 }
 
@@ -63,7 +64,7 @@ fn authorize(policy: &AccessPolicy, method: &Method, path: &str, headers: &Heade
     if other_site || other_origin {
         return forbidden("requests from other web pages are refused");
     }
-    let has_token = text("authorization").is_some_and(|given| presents(given, token));
+    let has_token = text("authorization").is_some_and(|given| presents(given, &token.borrow()));
     let may_read = has_token || (on_loopback && settings.token.is_none());
     if has_token || (reads && (may_read || OPEN_PATHS.contains(&path))) {
         return Ok(MayRead(may_read));
@@ -108,7 +109,7 @@ mod tests {
             map.insert(name, HeaderValue::from_str(value).unwrap());
         }
         authorize(
-            &AccessPolicy { settings: settings.clone(), token: TOKEN.into(), on_loopback },
+            &AccessPolicy { settings: settings.clone(), token: watch::Sender::new(TOKEN.into()), on_loopback },
             method,
             "/status",
             &map,
@@ -124,7 +125,7 @@ mod tests {
         assert_eq!(status(&plain, true, &Method::PUT, &[]), 401);
         assert_eq!(status(&plain, false, &Method::GET, &[("host", "frazil:8083")]), 401);
         assert_eq!(status(&with_token, true, &Method::GET, &[]), 401);
-        let server = AccessPolicy { settings: plain, token: TOKEN.into(), on_loopback: false };
+        let server = AccessPolicy { settings: plain, token: watch::Sender::new(TOKEN.into()), on_loopback: false };
         assert!(matches!(authorize(&server, &Method::GET, "/readyz", &HeaderMap::new()), Ok(MayRead(false))));
     }
 

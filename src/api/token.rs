@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
+use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -15,7 +16,8 @@ const FILE_NAME: &str = "api-token";
 const RANDOM_BYTES: usize = 24;
 
 pub struct Token {
-    pub value: String,
+    /// A reload replaces it.
+    pub value: watch::Sender<String>,
     /// Where Frazil keeps one of its own making.
     pub file: Option<PathBuf>,
 }
@@ -49,18 +51,18 @@ fn read_or_make(directory: &Path, path: &Path) -> io::Result<String> {
 impl Token {
     pub fn of(config: &Config) -> Result<Self> {
         if let Some(value) = config.api.token.clone() {
-            return Ok(Self { value, file: None });
+            return Ok(Self { value: watch::Sender::new(value), file: None });
         }
         let path = config.state_dir.join(FILE_NAME);
         let value = read_or_make(&config.state_dir, &path).map_err(|error| {
             Error::bad_setting(format!("cannot keep the API's token in {}: {error}; set `api.token`", path.display()))
         })?;
         observe::keep_secret(&value);
-        Ok(Self { value, file: Some(std::path::absolute(&path).unwrap_or(path)) })
+        Ok(Self { value: watch::Sender::new(value), file: Some(std::path::absolute(&path).unwrap_or(path)) })
     }
 
     /// A random token that nobody is told, so every request that needs one is refused.
     pub fn unknown() -> Self {
-        Self { value: random_text(), file: None }
+        Self { value: watch::Sender::new(random_text()), file: None }
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::allocator;
@@ -52,7 +53,7 @@ pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
     let is_meant_to_end = until_idle || dump.is_some();
     let hangups = (!is_meant_to_end).then(hangups).transpose()?;
     let resolved = common.resolved(job.file.as_deref(), &job.flags)?;
-    let (document, config) = (resolved.document.root.clone(), resolved.into_config()?);
+    let (contents, config) = (resolved.contents(), resolved.into_config()?);
     allocator::fit_to(config.memory_limit);
     let serves = match config.api.listen {
         Listen::Off => false,
@@ -63,12 +64,18 @@ pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
         run_without_api(config, dump.as_deref(), until_idle, shutdown.clone()).await?;
     } else {
         let connector = Arc::new(Connector::of_settings(&config, serves, &shutdown));
-        if serves {
-            start_api(&config, &connector).await?;
-        }
-        if let Some(hangups) = hangups.filter(|_| common.can_read_again(job.file.as_deref())) {
+        let token = if serves { Some(start_api(&config, &connector).await?) } else { None };
+        if let Some((hangups, files)) = hangups.zip(common.files_to_reload(job.file.as_deref())) {
             let read = Arc::new(move || common.resolved(job.file.as_deref(), &job.flags));
-            tokio::spawn(Reloader { connector: connector.clone(), first: config.clone(), read }.run(document, hangups));
+            let reloader = Reloader {
+                connector: Some(connector.clone()),
+                worker: None,
+                token,
+                first: config.clone(),
+                files,
+                read,
+            };
+            tokio::spawn(reloader.run(contents, hangups));
         }
         keep_running(&connector, Ending::Exit { until_idle }, |_| Ok(config.clone())).await?;
     }
@@ -78,12 +85,15 @@ pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
     Ok(())
 }
 
-async fn start_api(config: &Arc<Config>, connector: &Arc<Connector>) -> Result<()> {
+/// Returns the token that it asks for.
+async fn start_api(config: &Arc<Config>, connector: &Arc<Connector>) -> Result<watch::Sender<String>> {
     let (listener, address) = api::bind(config.api.listen, true).await?;
     // The tables need no state directory, so they do not stop for it.
     let token = Token::of(config).unwrap_or_else(|error| {
         tracing::warn!("the API refuses every request that needs a token: {error}");
         Token::unknown()
     });
-    api::start(listener, address, &config.api, token, Arc::new(Worker::of_one(address, connector)))
+    let value = token.value.clone();
+    api::start(listener, address, &config.api, token, Arc::new(Worker::of_one(address, connector)))?;
+    Ok(value)
 }

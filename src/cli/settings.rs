@@ -1,11 +1,12 @@
 //! Builds the settings from the files, the environment and the flags.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::args::{Common, Job, JobFlags, Server};
 use crate::config::{Access, Config, Document, Properties};
+use crate::connect::WorkerSettings;
 use crate::connect::settings::{self, Problem, is_connector_file, read_properties};
 use crate::error::{Error, Result};
 use crate::observe;
@@ -62,9 +63,10 @@ impl Common {
         self.resolved(file, flags)?.into_config()
     }
 
-    /// A pipe gives its text only once.
-    pub fn can_read_again(&self, file: Option<&Path>) -> bool {
-        [file, self.config.as_deref(), self.worker.as_deref()].into_iter().flatten().all(Path::is_file)
+    /// The files that the settings come from. None if one is a pipe, which gives its text only once.
+    pub fn files_to_reload(&self, file: Option<&Path>) -> Option<Vec<PathBuf>> {
+        let paths = [file, self.config.as_deref(), self.worker.as_deref()].into_iter().flatten();
+        paths.map(|path| path.is_file().then(|| path.to_owned())).collect()
     }
 
     /// Reads every file that the settings come from or refer to.
@@ -89,15 +91,24 @@ impl Common {
 
 /// Settings whose references are filled in, and that are not validated yet.
 pub struct Resolved {
-    pub document: Document,
+    document: Document,
     connector: Option<Properties>,
     notes: Vec<String>,
+    /// Only `frazil serve` has these.
+    pub under_posted: Option<Arc<WorkerSettings>>,
 }
+
+/// What two readings of the settings are compared by: the document, and the properties of `--worker` under `serve`.
+pub type Contents = (toml::Table, Option<Properties>);
 
 impl Resolved {
     pub fn of(mut document: Document) -> Result<Self> {
         document.resolve()?;
-        Ok(Self { document, connector: None, notes: Vec::new() })
+        Ok(Self { document, connector: None, notes: Vec::new(), under_posted: None })
+    }
+
+    pub fn contents(&self) -> Contents {
+        (self.document.root.clone(), self.under_posted.as_ref().map(|own| own.properties.clone()))
     }
 
     pub fn into_config(self) -> Result<Arc<Config>> {
@@ -160,5 +171,5 @@ fn resolved_connector(common: &Common, path: &Path, flags: &JobFlags) -> Result<
     let mut overrides = common.with_flags(Document::default(), flags)?;
     overrides.resolve()?;
     document.overlay(overrides);
-    Ok(Resolved { document, connector: Some(connector), notes })
+    Ok(Resolved { document, connector: Some(connector), notes, under_posted: None })
 }

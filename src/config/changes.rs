@@ -15,6 +15,7 @@ const OF_TABLES: [&str; 4] = ["kafka.topics", "kafka.topics_regex", "kafka.exclu
 const OF_CLIENTS: [&str; 5] = ["kafka.properties", "catalog.properties", "schema_registry", "mirrors", "errors"];
 
 /// The settings as they were given, with their references filled in. It holds secrets.
+#[derive(PartialEq)]
 pub struct Written {
     shared: [Option<Value>; 5],
     tables: BTreeMap<TableName, Table>,
@@ -58,7 +59,9 @@ impl Written {
         let mut changes = Changes::default();
         for path in self.others.keys().chain(new.others.keys()).collect::<BTreeSet<_>>() {
             let (before, after) = (self.others.get(path), new.others.get(path));
-            if before == after || OF_TABLES.contains(&path.as_str()) {
+            // To give or to remove the token changes who may read, which is decided at the start.
+            let is_new_token = path == "api.token" && before.is_some() && after.is_some();
+            if before == after || is_new_token || OF_TABLES.contains(&path.as_str()) {
                 continue;
             }
             let is_under = |section: &str| path == section || path.starts_with(&format!("{section}."));
@@ -102,6 +105,7 @@ mod tests {
             ("", "kafka.properties.'sasl.password' = 'x'", ["kafka.properties.sasl.password", "", ""]),
             (uri, "catalog.uri = 'postgres://me:new@db/lake'", ["catalog.uri", "", ""]),
             (uri, "catalog.uri = 'postgres://me:lake@other/lake'", ["", "", "catalog.uri"]),
+            ("api.token = 'x'", "api.token = 'y'", ["", "", ""]),
             ("memory.limit = '1GiB'", "api.token = 'x'", ["", "api.token", "memory.limit"]),
         ] {
             assert_eq!(changes(before, after), expected, "{after}");

@@ -42,17 +42,36 @@ pub async fn follow(worker: &Arc<Worker>, loader: &Loader, running: &mut JoinSet
     }
 }
 
-/// Runs until it is dropped.
-async fn follow_secrets(connector: &Connector, loader: &Loader, running: &Mutex<Option<Arc<Config>>>) {
+/// Starts the connector again when its secrets are rotated, or a reload of the worker's settings changes its own. Runs
+/// until it is dropped.
+async fn follow_settings(connector: &Connector, loader: &Loader, running: &Mutex<Option<Arc<Config>>>) {
+    let (name, mut reloads) = (&connector.name, loader.worker.subscribe());
     loop {
-        tokio::time::sleep(READ_SECRETS_EVERY).await;
-        let config = running.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        if let Some(config) = config
-            && let Some(properties) = &config.connector
-            && loader.has_new_secrets(properties, &config)
-        {
-            tracing::info!("connector {}: a file that it refers to has changed, so it connects again", connector.name);
-            connector.reconnect();
+        let is_reloaded = tokio::time::timeout(READ_SECRETS_EVERY, reloads.changed()).await.is_ok();
+        let Some(config) = running.lock().unwrap_or_else(PoisonError::into_inner).clone() else {
+            // It was refused, perhaps for the worker's settings.
+            if is_reloaded {
+                connector.reconnect();
+            }
+            continue;
+        };
+        let Some(properties) = &config.connector else { continue };
+        match loader.preview(properties) {
+            Ok(now) => {
+                connector.set_reload_error(None);
+                let has_new_secrets = !config.written.changes_to(&now.written).of_clients.is_empty();
+                if has_new_secrets || (is_reloaded && config.written != now.written) {
+                    tracing::info!("connector {name}: a file of its settings has changed, so it connects again");
+                    connector.reconnect();
+                }
+            }
+            Err(cause) => {
+                let problem = format!("connector {name} keeps its old settings: {cause}");
+                if is_reloaded {
+                    tracing::error!("{problem}");
+                }
+                connector.set_reload_error(Some(problem));
+            }
         }
     }
 }
@@ -68,7 +87,7 @@ async fn run_connector(connector: &Connector, loader: &Loader) -> Result<()> {
     };
     let outcome = tokio::select! {
         outcome = keep_running(connector, Ending::AwaitRestart, load) => outcome,
-        () = follow_secrets(connector, loader, &running) => Ok(()),
+        () = follow_settings(connector, loader, &running) => Ok(()),
     };
     match &outcome {
         Ok(()) => tracing::info!("connector {name} has ended in this worker"),

@@ -46,6 +46,12 @@ impl ConfigTopic {
         })
     }
 
+    /// Reads on with new clients, as after a rotated secret.
+    pub fn reconnect(&mut self, config: &Config) -> Result<()> {
+        *self = Self { is_checked: self.is_checked, next: self.next, ..Self::new(config)? };
+        Ok(())
+    }
+
     fn place(&self) -> String {
         format!("the connectors' topic {} at {}", self.name, self.client.brokers)
     }

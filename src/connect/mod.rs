@@ -30,7 +30,7 @@ pub use self::connector::Connector;
 #[cfg(test)]
 pub use self::connector_status::Phase;
 pub use self::connector_status::{ConnectorStatus, ObservedTable};
-pub use self::posted::Loader;
+pub use self::posted::{Loader, WorkerSettings};
 pub use self::routes::connect_routes;
 pub use self::supervise::{Ending, keep_running};
 pub use self::takeover::{ConnectSink, try_takeover};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::answer::{Answer, Failure};
 use super::settings::{self, Problem};
@@ -13,17 +14,25 @@ use crate::error::{Error, Result};
 const HIDDEN: &str = "[hidden]";
 const MAX_NAME_BYTES: usize = 200;
 
-/// The operator's settings and access limits, which apply to every connector.
+/// What lies under every posted connector.
+pub struct WorkerSettings {
+    /// Those of `--worker`.
+    pub properties: Properties,
+    /// The TOML settings, with their references still in them.
+    pub base: Document,
+}
+
+/// The operator's settings and access limits, which apply to every connector. Clones share the settings.
 #[derive(Clone)]
 pub struct Loader {
-    pub worker: Properties,
-    pub base: Document,
+    pub worker: watch::Sender<Arc<WorkerSettings>>,
     pub access: Access,
 }
 
 impl Loader {
     fn translate(&self, properties: &Properties) -> Result<(Config, Vec<String>), Vec<Problem>> {
-        settings::load(properties, &self.worker, &self.base, &self.access)
+        let worker = self.worker.borrow().clone();
+        settings::load(properties, &worker.properties, &worker.base, &self.access)
     }
 
     pub fn problems(&self, properties: &Properties) -> Vec<Problem> {
@@ -41,9 +50,11 @@ impl Loader {
         problems
     }
 
-    /// Whether the files that the connector refers to now give its clients other settings than it is `running` with.
-    pub fn has_new_secrets(&self, properties: &Properties, running: &Config) -> bool {
-        self.translate(properties).is_ok_and(|(now, _)| !running.written.changes_to(&now.written).of_clients.is_empty())
+    /// The settings that the connector would start with now.
+    pub fn preview(&self, properties: &Properties) -> Result<Config> {
+        self.translate(properties)
+            .map(|(config, _)| config)
+            .map_err(|problems| Error::bad_setting(listed(&problems, "; ")))
     }
 
     /// For a connector that is about to run. Its variables and files are read again each time.

@@ -12,7 +12,8 @@ use super::config_state::{Change, ConfigState};
 use super::config_topic::ConfigTopic;
 use super::connector::{Connector, DesiredState};
 use super::connector_status::ConnectorStatus;
-use super::posted::Loader;
+use super::posted::{Loader, WorkerSettings};
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::observe::safe_line;
 
@@ -134,6 +135,18 @@ impl Worker {
     /// The connectors that have appeared since the last call.
     pub fn take_arrivals(&self) -> Vec<Arc<Connector>> {
         std::mem::take(&mut self.listed().arrivals)
+    }
+
+    /// Gives the posted connectors new settings to lie on.
+    pub fn reload(&self, settings: Arc<WorkerSettings>) {
+        if let Some(loader) = &self.loader {
+            loader.worker.send_replace(settings);
+        }
+    }
+
+    /// Gives the topic new Kafka clients. It blocks.
+    pub fn reconnect(&self, config: &Config) -> Result<()> {
+        self.store().map_or(Ok(()), |mut store| store.topic.reconnect(config))
     }
 
     /// Follows the topic to its end. It blocks.

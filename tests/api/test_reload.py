@@ -9,7 +9,9 @@ import threading
 import pytest
 
 from bed import readers
+from bed.api import sink_config
 from bed.jobs.feed import Feed, follow
+from bed.jobs.sink import DEAD_LETTERS
 from bed.sources.orders import Encoder, assert_same_rows
 from bed.stream.debezium import Table
 from bed.stream.dump import wire
@@ -29,6 +31,10 @@ def reload(worker, frazil, **sections):
 def connector(worker):
     [only] = worker.call("GET", "/status")["connectors"]
     return only
+
+
+def wait_for_refusal(worker, told):
+    worker.process.wait_until(lambda: told in (connector(worker)["reload_error"] or ""), told, 30)
 
 
 def wait_for_state(worker, table, state):
@@ -100,7 +106,7 @@ def test_settings_that_cannot_be_taken_are_reported_and_the_old_ones_stay(feed, 
     ):
         file.write_text(good + line)
         worker.process.popen.send_signal(signal.SIGHUP)
-        worker.process.wait_until(lambda told=told: told in (connector(worker)["reload_error"] or ""), told, 30)
+        wait_for_refusal(worker, told)
     assert worker.metric("frazil_config_reload_failed") == 1
     feed.change(10)
     feed.wait_for_table(worker.process)
@@ -161,6 +167,129 @@ def test_a_removed_table_stays_as_it_is_and_goes_on_when_it_is_back(kafka, frazi
     reload(worker, frazil, kafka={"topics": [feed.topic for feed in feeds]})
     removed.wait_for_table(worker.process)
     assert_equals_source(frazil, removed)
+
+
+@pytest.mark.full
+def test_a_table_can_be_dropped_once_a_reload_has_removed_it(kafka, frazil, start):
+    removed, kept = feeds = [Feed(kafka, frazil) for _ in range(2)]
+    frazil.configure(kafka={"topics": [feed.topic for feed in feeds]})
+    worker = start("run")
+    removed.send(removed.orders.snapshot(20))
+    removed.wait_for_table(worker.process)
+    assert "a worker is running" in frazil.call("drop", removed.table, "--yes", status=1).stderr
+
+    reload(worker, frazil, kafka={"topics": [kept.topic]})
+    worker.process.wait_until(lambda: ENDED in worker.process.output(), "its end")
+    frazil.call("drop", removed.table, "--yes")
+    for feed in feeds:
+        feed.change(20)
+    kept.wait_for_table(worker.process)
+    assert list(frazil.tables()) == [kept.table]
+
+
+@pytest.mark.full
+def test_what_was_read_before_a_new_mask_is_stored_under_it(kafka, feed, frazil, sink, start):
+    frazil.configure(commit={"interval": "1h"}, errors={"tolerance": "all"})
+    feed.send(feed.orders.snapshot(10))
+    kafka.send(feed.topic, [(None, b"junk with a secret")])
+    worker = start("run")
+    worker.wait_for_metric("frazil_records_total", 11)
+
+    reload(worker, frazil, commit={"interval": "300ms"}, tables={feed.table: {"mask": {"sku": "redact"}}})
+    feed.wait_for_table(worker.process)
+    assert set(readers.read_pyiceberg(frazil.location(feed.table))["sku"].to_pylist()) == {"***"}
+    assert sink.arrow(DEAD_LETTERS)["value"].to_pylist() == [None]
+
+
+@pytest.mark.full
+def test_a_file_that_is_empty_or_cut_short_lifts_no_mask(feed, frazil, start):
+    file = frazil.directory / "frazil.toml"
+    cut_short = file.read_text()
+    frazil.configure(tables={"shop.masked": {"topics": [feed.topic], "mask": {"sku": "redact"}}})
+    feed.send(feed.orders.snapshot(10))
+    worker = start("run")
+    worker.process.wait_until(lambda: frazil.offsets("shop.masked", feed.topic) == feed.ends(), "the masked table")
+
+    for text, told in ((cut_short, f"nothing of topic {feed.topic} would be masked"), ("", "frazil.toml is empty")):
+        file.write_text(text)
+        wait_for_refusal(worker, told)
+    assert list(frazil.tables()) == ["shop.masked"]
+
+    file.write_text(cut_short)
+    worker.process.popen.send_signal(signal.SIGHUP)
+    feed.wait_for_table(worker.process)
+
+
+@pytest.mark.full
+def test_a_reload_that_stops_the_only_table_can_be_taken_back(feed, frazil, start):
+    feed.send(feed.orders.snapshot(10))
+    worker = start("run")
+    feed.wait_for_table(worker.process)
+
+    reload(worker, frazil, defaults={"mode": "append"})
+    wait_for_state(worker, feed.table, "stopped")
+    reload(worker, frazil, defaults={"mode": "upsert"})
+    feed.change(10)
+    feed.wait_for_table(worker.process)
+    assert_equals_source(frazil, feed)
+    assert worker.process.stop() == 0
+
+
+@pytest.mark.full
+def test_a_table_that_is_slow_to_end_holds_up_no_other(kafka, frazil, registry, start):
+    slow, added = feeds = [Feed(kafka, frazil) for _ in range(2)]
+    frazil.configure(kafka={"topics": [slow.topic]}, schema_registry={"url": registry.url})
+    slow.encoder = Encoder("avro", registry)
+    for feed in feeds:
+        feed.send(feed.orders.snapshot(10))
+    asked, released, answer = threading.Event(), threading.Event(), registry.answer
+
+    def hold(*request):
+        asked.set()
+        released.wait(90)
+        return answer(*request)
+
+    registry.answer = hold
+    worker = start("run")
+    worker.process.wait_until(asked.is_set, "a request for the schema")
+    reload(worker, frazil, tables={slow.table: {"properties": {"team": "sales"}}})
+    topics, settings = [feed.topic for feed in feeds], {slow.table: {"properties": {"team": "finance"}}}
+    reload(worker, frazil, kafka={"topics": topics}, tables=settings)
+    worker.process.wait_until(lambda: added.stored() == added.ends(), "the new table", 20)
+
+    released.set()
+    worker.process.wait_until(lambda: ENDED in worker.process.output(), "its end")
+    slow.change(10)
+    slow.wait_for_table(worker.process)
+    assert_equals_source(frazil, slow)
+    assert readers.load(frazil.location(slow.table)).properties["team"] == "finance"
+
+
+@pytest.mark.full
+def test_a_token_is_rotated_by_the_swap_of_a_link(feed, frazil, start, tmp_path):
+    """As in a Kubernetes volume, where each file is a link through `..data`."""
+    old, new = "the-first-long-token", "the-second-long-token"
+
+    def mount(token):
+        (tmp_path / token).mkdir()
+        (tmp_path / token / "token").write_text(token)
+        (tmp_path / "..next").symlink_to(token)
+        (tmp_path / "..next").rename(tmp_path / "..data")
+
+    def status_with(token):
+        return worker.ask_without_token("GET", "/status", headers={"authorization": f"Bearer {token}"}).status
+
+    mount(old)
+    (tmp_path / "token").symlink_to("..data/token")
+    frazil.configure(api={"token": f"${{file:{tmp_path / 'token'}}}"})
+    feed.send(feed.orders.snapshot(10))
+    worker = start("run", token=old)
+    feed.wait_for_table(worker.process)
+
+    mount(new)
+    worker.process.wait_until(lambda: status_with(new) == 200, "the new token", 15)
+    assert status_with(old) == 401
+    assert ENDED not in worker.process.output()
 
 
 @pytest.mark.full
@@ -234,3 +363,47 @@ def test_serve_runs_its_own_settings_beside_a_posted_connector(feed, frazil, ser
     assert worker.process.stop() == 0
     assert_equals_source(frazil, feed, "shop.copy")
     clicks.assert_stored_once()
+
+
+@pytest.mark.full
+def test_a_posted_connector_takes_a_rotated_secret(feed, frazil, serve, registry, tmp_path):
+    secret = tmp_path / "registry.properties"
+    secret.write_text("token=first-secret\n")
+    registry.authorization = "Bearer second-secret"
+    feed.encoder = Encoder("avro", registry)
+    feed.send(feed.orders.snapshot(10))
+    frazil.settings = {}
+    worker = serve(allow_files=[secret])
+    config = sink_config(feed.topic, feed.table, frazil.warehouse)
+    for part in ("key", "value"):
+        del config[f"{part}.converter.schemas.enable"]
+        config[f"{part}.converter"] = "io.confluent.connect.avro.AvroConverter"
+        config[f"{part}.converter.schema.registry.url"] = registry.url
+        config[f"{part}.converter.bearer.auth.token"] = f"${{file:{secret}:token}}"
+    worker.call("PUT", f"/connectors/{feed.group}/config", config)
+    worker.process.wait_until(lambda: "is stuck" in worker.process.output(), "a refusal", 30)
+
+    secret.write_text("token=second-secret\n")
+    worker.process.wait_until(lambda: feed.stored() == feed.ends(), "the new secret", 30)
+    assert readers.read_pyiceberg(frazil.location(feed.table)).num_rows == 10
+    assert "-secret" not in worker.process.output()
+
+
+@pytest.mark.full
+def test_posted_connectors_take_a_change_of_the_workers_file(frazil, serve, clicks):
+    clicks.send(4)
+    worker = serve()
+    worker.call("PUT", f"/connectors/{clicks.name}/config", clicks.config)
+    worker.wait_for_offsets(clicks.name, clicks.ends())
+
+    def team():
+        clicks.send(2)
+        return readers.load(frazil.location(clicks.table)).properties.get("team")
+
+    reload(worker, frazil, defaults={"properties": {"team": "sales"}})
+    worker.process.wait_until(lambda: team() == "sales", "the new setting", 30)
+    worker.wait_for_offsets(clicks.name, clicks.ends())
+    clicks.assert_stored_once()
+
+    frazil.configure(memory={"limit": "512MiB"})
+    worker.process.wait_until(lambda: "`memory.limit` needs a restart" in worker.process.output(), "the refusal", 30)
