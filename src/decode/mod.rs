@@ -273,12 +273,17 @@ impl Decoder {
     }
 
     /// Notes that a bad record went to the dead letters, so that no later placeholder takes a value from before it.
-    pub fn skip(&mut self, at: &TopicPartition, record: &Record<'_>) {
+    /// Returns the schema that its key needs first.
+    pub fn skip(&mut self, at: &TopicPartition, record: &Record<'_>) -> Option<SchemaRequest> {
         let is_debezium = matches!(self.options.record_format, RecordFormat::Envelope | RecordFormat::Flattened);
         if is_debezium && self.options.mode == Some(Mode::Upsert) && self.reshaper.is_none() && record.key.is_some() {
             // A record whose key cannot be read either names no row.
-            let _ = self.change(at, record, &Outline::of_key(Op::Skipped), None, Mode::Upsert);
+            let noted = self.change(at, record, &Outline::of_key(Op::Skipped), None, Mode::Upsert);
+            if let Err(Fault::NeedsSchema(request)) = noted {
+                return Some(request);
+            }
         }
+        None
     }
 
     fn change(

@@ -291,6 +291,15 @@ def test_a_letter_stays_where_kafka_no_longer_decides_its_row(sink, source, set_
     assert (sink.column("v"), letters(sink)) == ({1: "old", 2: "old", 3: "letter"}, [3, 4])
 
 
+def test_no_placeholder_takes_a_value_from_before_a_letter_that_was_a_runs_first_record(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.update(id=1, v="letter"))
+    sink.wait("unavailable_value", source.update(id=1, v=PLACEHOLDER))
+    replay(sink)
+    sink.feed()
+    assert (sink.column("v"), letters(sink)) == ({1: "letter"}, [])
+
+
 def test_a_table_without_a_key_needs_its_whole_history(sink):
     sink.configure(errors={"tolerance": "all"})
     sink.feed(Table(key=()).insert(v="old"), JUNK)

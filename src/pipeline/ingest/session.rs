@@ -347,7 +347,9 @@ impl<'a> Ingest<'a> {
                 "{cause}. With errors.tolerance = \"all\" such records go to the dead letters, and the table goes on"
             )));
         }
-        decoder.skip(at, record);
+        while let Some((request, registry)) = decoder.skip(at, record).zip(self.context.services.registry.as_ref()) {
+            decoder.learn(request, registry.fetch(request, &at.topic).await?.as_ref().map_err(String::as_str));
+        }
         let hides_values = self.coordinator.settings().hides_values() || self.coordinator.has_erasures();
         match hides_values || self.context.run.process.config.hides_values_of(&at.topic) {
             true => self.bad_records.push_place(at, record.offset, record.timestamp_ms, cause),
