@@ -101,7 +101,13 @@ pub struct Server {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the whole pipeline on a built-in broker and a sample shop
-    Demo,
+    Demo {
+        /// Serve the status page, and stay until Ctrl-C
+        #[arg(long)]
+        serve: bool,
+        #[command(flatten)]
+        server: Server,
+    },
     /// Keep the tables equal to their topics
     #[command(after_help = RUN_EXAMPLES)]
     Run {

@@ -50,7 +50,7 @@ pub fn main() -> ExitCode {
         let _ = writeln!(std::io::stderr(), "internal error, please report it: panicked at {place}: {what}");
         std::process::exit(1);
     }));
-    let is_quiet = matches!(cli.command, Command::Demo) && cli.common.log == LevelFilter::INFO;
+    let is_quiet = matches!(cli.command, Command::Demo { .. }) && cli.common.log == LevelFilter::INFO;
     let logs_json = cli.common.log_format == LogFormat::Json;
     observe::init_logging(if is_quiet { LevelFilter::WARN } else { cli.common.log }, logs_json);
     // Each spilled index keeps a few files open, and the usual soft limit is 1,024.
@@ -73,12 +73,12 @@ pub fn main() -> ExitCode {
 }
 
 async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
-    if let Command::Run { server, .. } | Command::Serve { server, .. } = &command {
+    if let Command::Run { server, .. } | Command::Serve { server, .. } | Command::Demo { server, .. } = &command {
         common.listen_as(server);
     }
     let config = || common.config(&Job::default());
     match command {
-        Command::Demo => demo::demo(&common, run::on_signal()?).await,
+        Command::Demo { serve, .. } => demo::demo(&common, serve, run::on_signal()?).await,
         Command::Run { job, until_idle, .. } => run::run(common, job, until_idle).await,
         Command::Serve { brokers, .. } => serve::serve(common, brokers, run::on_signal()?).await,
         Command::Check { job } => {

@@ -1,5 +1,6 @@
 //! `frazil run`, and the signals that end it.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,7 +83,7 @@ pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
         run_without_api(config, dump.as_deref(), until_idle, shutdown.clone()).await?;
     } else {
         let connector = Arc::new(Connector::of_settings(&config, serves, &shutdown));
-        let token = if serves { Some(start_api(&config, &connector).await?) } else { None };
+        let token = if serves { Some(start_api(&config, &connector).await?.1) } else { None };
         if let Some((hangups, files)) = hangups.zip(common.files_to_reload(job.file.as_deref())) {
             let read = Arc::new(move || common.resolved(job.file.as_deref(), &job.flags));
             let reloader = Reloader {
@@ -103,8 +104,11 @@ pub async fn run(common: Common, job: Job, until_idle: bool) -> Result<()> {
     Ok(())
 }
 
-/// Returns the token that it asks for.
-async fn start_api(config: &Arc<Config>, connector: &Arc<Connector>) -> Result<watch::Sender<String>> {
+/// Returns its address, and the token that it asks for.
+pub async fn start_api(
+    config: &Arc<Config>,
+    connector: &Arc<Connector>,
+) -> Result<(SocketAddr, watch::Sender<String>)> {
     let (listener, address) = api::bind(config.api.listen, true).await?;
     // The tables need no state directory, so they do not stop for it.
     let token = Token::of(config).unwrap_or_else(|error| {
@@ -113,5 +117,5 @@ async fn start_api(config: &Arc<Config>, connector: &Arc<Connector>) -> Result<w
     });
     let value = token.value.clone();
     api::start(listener, address, &config.api, token, Arc::new(Worker::of_one(address, connector)))?;
-    Ok(value)
+    Ok((address, value))
 }

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tarfile
 import tomllib
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from bed import readers
 from bed.cache import CACHE, CHECKOUT
 from bed.frazil import binary
+from bed.process import Process
 
 PAGE = CHECKOUT / "src/api/page"
 
@@ -37,26 +39,30 @@ def check_demo(program, directory):
             assert len(readers.read_duckdb(catalog.load_table(table["name"]).metadata_location)) == scanned > 0
 
 
-def check_page(frazil, feed):
+def check_page(program, directory):
     """The page's files must be inside the binary, since the checkout is still there for it to read."""
-    from bed.api import Worker  # The quick tier has no parser for the metrics.
+    command = [program, "demo", "--serve", "--listen", "127.0.0.1:0"]
+    with Process(command, directory / "demo.log", cwd=directory) as demo:
+        demo.wait_until(lambda: "until Ctrl-C" in demo.output(), "the last round")
+        [address] = re.findall(r"(http://\S+)/ui", demo.output())
 
-    feed.send(feed.orders.snapshot(3))
-    program = Path(binary()).read_bytes()
-    with Worker(frazil, "run") as worker:
-        worker.process.wait_until(lambda: feed.table.encode() in worker.ask("GET", "/status").body, "the page's data")
-        page = worker.ask("GET", "/ui")
-        assert page.status == 200
-        files = sorted(path for path in PAGE.rglob("*") if path.suffix in (".js", ".css", ".svg"))
-        assert files
+        def get(path):
+            with urllib.request.urlopen(address + path, timeout=30) as answer:
+                return answer.read()
+
+        def states():
+            [connector] = json.loads(get("/status"))["connectors"]
+            return {table["name"]: (table["state"], table["lag"]) for table in connector["tables"]}
+
+        well = dict.fromkeys(["frazil_demo.orders", "frazil_demo.products"], ("running", 0))
+        demo.wait_until(lambda: states() == well, "the page's data")
+        files, content = sorted(PAGE.iterdir()), Path(program).read_bytes()
+        assert PAGE / "index.html" in files
         for path in files:
-            served = worker.ask("GET", f"/ui/{path.relative_to(PAGE)}")
-            assert (served.status, served.body) == (200, path.read_bytes()), path
-            assert served.body in program, path
-
-
-def test_the_binary_holds_the_page(frazil, feed):
-    check_page(frazil, feed)
+            served = get("/ui" if path.name == "index.html" else f"/ui/{path.name}")
+            assert served == path.read_bytes() and served in content, path
+        assert demo.stop() == 0
+        assert "match the shop" in demo.output()
 
 
 def test_the_package_has_the_files_that_the_build_reads():
@@ -74,9 +80,9 @@ def test_the_package_has_the_files_that_the_build_reads():
         assert any(path.is_relative_to(each) for each in included), path
 
 
-def test_the_demo_runs_twice(tmp_path):
-    for _ in range(2):
-        check_demo(binary(), tmp_path)
+def test_the_demo_runs_twice_and_serves_the_page(tmp_path):
+    check_page(binary(), tmp_path)
+    check_demo(binary(), tmp_path)
 
 
 def test_the_binary_brings_its_allocators_settings(frazil):
@@ -114,7 +120,7 @@ def from_git(_scratch, _target):
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("source", [from_checkout, from_package, from_git])
-def test_an_installed_binary_runs_the_demo_and_serves_the_page(tmp_path, frazil, feed, monkeypatch, source):
+def test_an_installed_binary_runs_the_demo_and_serves_the_page(tmp_path, source):
     # With the build directory and the profile of tests/run, only Frazil's own crate is compiled again.
     target = Path(os.environ.get("CARGO_TARGET_DIR", CACHE / "target"))
     options = ["--locked", "--root", tmp_path / "root", "--target-dir", target]
@@ -122,5 +128,4 @@ def test_an_installed_binary_runs_the_demo_and_serves_the_page(tmp_path, frazil,
     program, empty = tmp_path / "root" / "bin" / "frazil", tmp_path / "empty"
     empty.mkdir()
     check_demo(program, empty)
-    monkeypatch.setenv("FRAZIL_BIN", str(program))
-    check_page(frazil, feed)
+    check_page(program, empty)

@@ -19,6 +19,7 @@ use super::{scan, settings};
 use crate::catalog::{self, Access, Catalog};
 use crate::change::render;
 use crate::config::{CatalogKind, Config, TableName};
+use crate::connect::{Connector, Ending, keep_running};
 use crate::error::{Error, Result};
 use crate::source::{Context, KafkaClient};
 use crate::stored_state::points;
@@ -127,7 +128,7 @@ async fn trade(config: &Config, catalog: &Arc<dyn Catalog>, shutdown: &Cancellat
     Ok(shop)
 }
 
-pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
+pub async fn demo(common: &Common, serves: bool, shutdown: CancellationToken) -> Result<()> {
     let broker = MockCluster::new(1).map_err(broken)?;
     TABLES.iter().try_for_each(|table| broker.create_topic(&topic(table), 3, 1)).map_err(broken)?;
     broker.create_topic(TRANSACTIONS, 1, 1).map_err(broken)?;
@@ -155,14 +156,23 @@ pub async fn demo(common: &Common, shutdown: CancellationToken) -> Result<()> {
         "An order takes its items from the stock in one transaction. Each round but the last stops halfway through one,\n\
          and the tables show both changes or neither.\n",
     )?;
+    let connector = Arc::new(Connector::of_settings(&config, serves, &shutdown));
+    if serves {
+        let (address, _) = super::run::start_api(&config, &connector).await?;
+        print(format!("The status page is at http://{address}/ui\n"))?;
+    }
     let running = async {
-        super::run::run_without_api(config.clone(), None, false, shutdown.clone())
-            .await
-            .inspect_err(|_| shutdown.cancel())
+        let ran = keep_running(&connector, Ending::Exit { until_idle: false }, |_| Ok(config.clone())).await;
+        ran.inspect_err(|_| shutdown.cancel())
     };
     let trading = async {
         let _stop_the_run = shutdown.clone().drop_guard();
-        trade(&config, &catalog, &shutdown).await
+        let shop = trade(&config, &catalog, &shutdown).await?;
+        if serves {
+            print("\nThe shop has closed. The status page stays until Ctrl-C.")?;
+            shutdown.cancelled().await;
+        }
+        Ok(shop)
     };
     let (ran, shop) = tokio::join!(running, trading);
     let mut location = String::new();
