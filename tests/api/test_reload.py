@@ -63,6 +63,7 @@ def changing(*feeds):
         producing.result()
 
 
+@pytest.mark.full
 def test_under_load_a_table_is_added_and_one_changes_while_a_third_misses_no_commit(kafka, frazil, start):
     added, changed, steady = feeds = [Feed(kafka, frazil, partitions=2) for _ in range(3)]
     interval_ms = 1500

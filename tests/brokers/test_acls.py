@@ -59,6 +59,7 @@ def test_check_finds_a_group_that_is_not_allowed(feed, frazil):
     assert_mentions(done.stdout + done.stderr, feed.group, "`name`")
 
 
+@pytest.mark.full
 def test_serve_needs_only_the_groups_of_its_connectors(broker, frazil):
     topic = broker.create_topic("clicks")
     broker.send(topic, [(None, b'{"number": 1}')])

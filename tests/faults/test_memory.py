@@ -50,6 +50,7 @@ def test_large_records(kafka, frazil, limit):
     drain(frazil, kafka, group, limit, fill(kafka, f"{group}.public.accounts", 2.5 * limit, 2 * MIB, partitions=6))
 
 
+@pytest.mark.full
 def test_many_tables(kafka, frazil, limit):
     group, count = new_group(), limit * 3 // 4
     tables = [fill(kafka, f"{group}.public.t{number}", 2.5 * limit / count, 2000) for number in range(count)]

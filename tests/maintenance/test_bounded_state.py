@@ -53,6 +53,7 @@ def feed_within_the_bound(sink, *records):
     assert process.wait() == 0, process.output()
 
 
+@pytest.mark.full
 def test_a_thousand_partitions_and_a_hundred_thousand_early_deletes(sink, items):
     rows = Overtaken(100_000, 1000)
     sink.configure(commit={"size": "64KiB"})

@@ -56,6 +56,7 @@ def test_a_killed_shard_costs_only_its_own_work(shop, orders):
     shop.assert_exact()
 
 
+@pytest.mark.full
 def test_shards_split_one_partition_beside_a_running_sink(shop, orders, kafka, java):
     with under_load(shop, kafka) as load:
         load.worker.wait_until(lambda: len(orders.files(DATA)) >= 40, "small files")

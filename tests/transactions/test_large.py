@@ -41,6 +41,7 @@ def test_it_appears_all_at_once_within_the_limit(sink, duckdb, rows):
     assert (list(sink.column("v", ORDERS)), shop.status()["point"]) == ([1, 2], 2)
 
 
+@pytest.mark.full
 def test_more_transactions_than_a_group_has_room_for(sink):
     shop = Shop(sink, schemas=False)
     sink.configure(memory={"limit": "16MiB"})
