@@ -60,7 +60,8 @@ def check_page(program, directory):
         assert PAGE / "index.html" in files
         for path in files:
             served = get("/ui" if path.name == "index.html" else f"/ui/{path.name}")
-            assert served == path.read_bytes() and served in content, path
+            assert served == path.read_bytes(), path
+            assert served in content, path
         assert demo.stop() == 0
         assert "match the shop" in demo.output()
 
