@@ -195,11 +195,15 @@ impl Verifier<'_> {
         }
         let behind = state.offsets.lag_behind(&ends);
         let mut origin = State {
-            offsets: if state.epoch == 0 { profile::origin(self.main.metadata())?.offsets } else { Offsets::default() },
+            offsets: if state.is_unbroken() {
+                profile::origin(self.main.metadata())?.offsets
+            } else {
+                Offsets::default()
+            },
             ..State::default()
         };
         let is_complete =
-            self.main.property(profile::CREATED) == Some(true) && state.epoch == 0 && origin.offsets.covers(&starts);
+            self.main.property(profile::CREATED) == Some(true) && state.is_unbroken() && origin.offsets.covers(&starts);
         origin.offsets.raise_to(&starts);
         let mut copy = refold.create(self.main, self.profile, &origin, &BTreeSet::new()).await?;
         refold.fold_source(&mut copy, input, Some(state.offsets), None, shutdown).await?;

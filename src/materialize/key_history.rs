@@ -58,7 +58,7 @@ impl Round<'_> {
     pub async fn last_events(&self, topic: &str, keys: &HashSet<Key>) -> Result<HashMap<Key, Event>> {
         let mut found = self.history(topic).last_of(keys).await?;
         let trimmed: HashSet<Key> = keys.iter().filter(|key| !found.contains_key(*key)).copied().collect();
-        if !trimmed.is_empty() && self.original.is_none() && self.table.state()?.epoch == 0 {
+        if !trimmed.is_empty() && self.original.is_none() && self.table.state()?.is_unbroken() {
             let stored = positions::last_events(self.table, &trimmed, i64::MIN, self.cut).await?;
             found.extend(stored.into_iter().map(|(key, last)| (key, last.to_event())));
         }

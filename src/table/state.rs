@@ -26,6 +26,9 @@ pub struct State {
     /// For a main table: the epoch that a replay began with every applied event in the keys table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub positions_epoch: Option<u32>,
+    /// For a main table: the last epoch that it reached by replays alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replayed_epoch: Option<u32>,
     /// For a changelog: the first offset that it holds, for partitions that it does not hold from the start.
     #[serde(skip_serializing_if = "Offsets::is_empty")]
     pub start: Offsets,
@@ -89,6 +92,12 @@ pub fn copy_key(branch: &str) -> String {
 }
 
 impl State {
+    /// Whether the table has had no rebuild and has skipped no gap. A replay begins an epoch too, but its offsets keep
+    /// their meaning.
+    pub fn is_unbroken(&self) -> bool {
+        self.epoch == 0 || self.replayed_epoch == Some(self.epoch)
+    }
+
     pub fn to_json(&self, sequence: Option<i64>) -> Result<String> {
         Ok(serde_json::to_string(&Stored { version: VERSION, sequence, state: self })?)
     }

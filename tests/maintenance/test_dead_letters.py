@@ -92,7 +92,7 @@ def test_after_a_registry_lacked_a_schema_the_table_equals_the_source(sink, sour
     run(source.insert(id=4, v="g"), denied=[2])
     frazil.call("dead-letters", "replay", table)
     assert values() == [*right, "g"]
-    frazil.call("verify", table, "--against-kafka")
+    assert "that Kafka still has" not in frazil.call("verify", table, "--against-kafka").stdout
 
 
 def test_letters_land_in_a_topic_without_its_start_and_never_over_newer_changes(sink, source, set_aside):
@@ -113,6 +113,16 @@ def test_a_late_event_still_loses_after_a_replay(sink, source, set_aside):
     replay(sink)
     sink.feed(late)
     assert sink.column("v") == {1: "newer", 2: "letter"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_delete_is_still_noticed_after_a_replay(sink, source, set_aside, lost):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.insert(id=2, v="letter"))
+    replay(sink, lost=lost)
+    source.delete(id=1)
+    sink.wait("missing_changes", source.insert(id=1, v="again"))
 
 
 @pytest.mark.parametrize("partition", [0, pytest.param(1, marks=pytest.mark.full)])

@@ -279,8 +279,10 @@ pub async fn replace_rows(
         note_replayed(&mut state, &attempts.keys);
         let epoch = next_epoch(&own.main).await?;
         let positions_epoch = had_all_positions.then_some(epoch);
+        let replayed_epoch = state.is_unbroken().then_some(epoch);
         // Without its point, a group's table joins the group again, as it does after a rebuild.
-        let state = State { epoch, positions_epoch, applied: None, fold_id: None, point: None, ..state };
+        let state =
+            State { epoch, positions_epoch, replayed_epoch, applied: None, fold_id: None, point: None, ..state };
         let mut edit = attempts.write(&own).await?;
         edit.state = stored_state::bound(&own.main, state).await?;
         edit.properties.extend(whole_epoch_property(&own.main, epoch, base.has_whole_history));

@@ -138,6 +138,7 @@ impl Replay<'_> {
         let (epoch, swap) = (self.base.state.epoch, self.own.swap_for(self.config, &copy, view).await?);
         let mut swap = Swap { planned_in: Some(epoch), may_go_back: false, ..swap };
         (swap.state.positions_epoch, swap.state.point) = (Some(epoch + 1), None);
+        swap.state.replayed_epoch = self.base.state.is_unbroken().then_some(epoch + 1);
         Ok((left, Some(self.own.commit(self.config, swap).await?.0)))
     }
 
