@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::connect::{Answer, ConnectorStatus, Failure, Worker};
-use crate::observe::Dropped;
+use crate::observe::{Dropped, LatestError};
 use crate::query::{PartitionLag, Recent};
 
 #[derive(Deserialize)]
@@ -29,6 +29,7 @@ struct TableView<'a> {
     partitions: &'a [PartitionLag],
     warnings: BTreeMap<String, u64>,
     dropped: Dropped,
+    latest_error: Option<&'a LatestError>,
     #[serde(flatten)]
     recent: Option<&'a Recent>,
 }
@@ -41,6 +42,7 @@ fn view_of<'a>(connector: &'a ConnectorStatus, name: &str) -> Option<TableView<'
         partitions: &[],
         warnings: connector.warnings.get(name).cloned().unwrap_or_default(),
         dropped: connector.dropped.get(name).copied().unwrap_or_default(),
+        latest_error: connector.latest_errors.get(name),
         recent: None,
     };
     if let Some(table) = connector.observed.tables.iter().find(|table| table.status.name == name) {

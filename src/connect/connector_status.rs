@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::trend::Point;
 use crate::error::Error;
-use crate::observe::{Dropped, Health, Report, safe_line};
+use crate::observe::{Dropped, Health, LatestError, Report, safe_line};
 use crate::query::status::TableStatus;
 use crate::query::{ExpectedTable, GroupStatus, PartitionLag, Recent};
 
@@ -49,6 +49,7 @@ pub struct ConnectorStatus {
     /// Each table's counted warnings in this run.
     pub warnings: BTreeMap<String, BTreeMap<String, u64>>,
     pub dropped: BTreeMap<String, Dropped>,
+    pub latest_errors: BTreeMap<String, LatestError>,
     /// Why its settings are not those in its file.
     pub reload_error: Option<String>,
     is_starting: bool,
@@ -63,6 +64,8 @@ impl ConnectorStatus {
         let warnings =
             reports.iter_mut().map(|report| (report.table.clone(), std::mem::take(&mut report.warnings))).collect();
         let dropped = reports.iter().map(|report| (report.table.clone(), report.dropped)).collect();
+        let latest_errors =
+            reports.iter_mut().filter_map(|report| Some((report.table.clone(), report.latest_error.take()?))).collect();
         reports.retain(|report| is_running || report.state == Health::Stopped);
         for ObservedTable { status, .. } in &mut observed.tables {
             if let Some(at) = reports.iter().position(|report| report.table == status.name) {
@@ -82,6 +85,7 @@ impl ConnectorStatus {
             not_created: reports,
             warnings,
             dropped,
+            latest_errors,
             reload_error: None,
             is_starting,
         }
@@ -177,6 +181,7 @@ mod tests {
             written_ms: 0,
             warnings: BTreeMap::new(),
             dropped: Dropped::default(),
+            latest_error: None,
         };
         let observed = Observation { topics: vec!["a.b".into()], ..Observation::default() };
         ConnectorStatus::new("shop", phase, Some(observed), table.map(report).into_iter().collect())

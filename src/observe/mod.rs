@@ -10,4 +10,4 @@ mod table_states;
 
 pub use self::group_states::{Awaited, GroupReport, GroupStates, WaitingFor};
 pub use self::log::{escape_controls, hide, init_logging, keep_secret, progress_line, safe_line};
-pub use self::table_states::{Activity, Dropped, Health, Report, TableStates};
+pub use self::table_states::{Activity, Dropped, Health, LatestError, Report, TableStates};

@@ -11,6 +11,7 @@ use super::group_states::GroupStates;
 use super::log::safe_line;
 use super::metrics;
 use crate::change::Cause;
+use crate::change::time::format_millis;
 use crate::clock;
 use crate::config::TableName;
 use crate::error::{Error, Result};
@@ -51,6 +52,15 @@ pub struct Dropped {
     pub replayed: u64,
 }
 
+/// The last error that a table has had in this process, whether or not it has recovered.
+#[derive(Clone, Debug, Serialize)]
+pub struct LatestError {
+    time: String,
+    state: Health,
+    cause: Option<Cause>,
+    message: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub table: String,
@@ -65,6 +75,8 @@ pub struct Report {
     pub warnings: BTreeMap<String, u64>,
     #[serde(skip)]
     pub dropped: Dropped,
+    #[serde(skip)]
+    pub latest_error: Option<LatestError>,
 }
 
 #[derive(Default)]
@@ -99,6 +111,7 @@ impl TableState {
             written_ms: clock::now_ms(),
             warnings: self.warnings.iter().map(|(warning, (total, _))| (safe_line(warning), *total)).collect(),
             dropped: self.dropped,
+            latest_error: None,
         }
     }
 }
@@ -112,16 +125,27 @@ fn fields_of(cause: &Error) -> (Option<&str>, Option<i32>) {
 pub struct TableStates {
     state_dir: Option<PathBuf>,
     tables: Arc<Mutex<BTreeMap<TableName, TableState>>>,
+    /// Apart from `tables`, since a stopped table recovers by starting afresh.
+    latest_errors: Arc<Mutex<BTreeMap<TableName, LatestError>>>,
     pub groups: GroupStates,
 }
 
 impl TableStates {
     pub fn new(state_dir: Option<&Path>) -> Self {
-        Self { state_dir: state_dir.map(Path::to_owned), tables: Arc::default(), groups: GroupStates::new(state_dir) }
+        Self {
+            state_dir: state_dir.map(Path::to_owned),
+            tables: Arc::default(),
+            latest_errors: Arc::default(),
+            groups: GroupStates::new(state_dir),
+        }
     }
 
     fn tables(&self) -> MutexGuard<'_, BTreeMap<TableName, TableState>> {
         self.tables.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn latest_errors(&self) -> MutexGuard<'_, BTreeMap<TableName, LatestError>> {
+        self.latest_errors.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn change(&self, table: &TableName, change: impl FnOnce(&mut TableState) -> bool) {
@@ -133,6 +157,10 @@ impl TableStates {
         let entry = tables.entry(table.clone()).or_default();
         if change(entry) || is_new {
             self.save(table, entry);
+            if let Report { error: Some(message), state, cause, written_ms, .. } = entry.report(table) {
+                let latest = LatestError { time: format_millis(written_ms), state, cause, message };
+                self.latest_errors().insert(table.clone(), latest);
+            }
         }
     }
 
@@ -242,7 +270,11 @@ impl TableStates {
     }
 
     pub fn current(&self) -> Vec<Report> {
-        self.tables().iter().map(|(table, entry)| entry.report(table)).collect()
+        let latest_of = |table: &TableName| self.latest_errors().get(table).cloned();
+        self.tables()
+            .iter()
+            .map(|(table, entry)| Report { latest_error: latest_of(table), ..entry.report(table) })
+            .collect()
     }
 
     pub fn stopped(&self) -> Vec<(TableName, Error)> {

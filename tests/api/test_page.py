@@ -287,6 +287,12 @@ def test_neither_the_page_nor_the_log_says_that_a_table_works_before_it_does(fee
         expect(state).to_have_text("running")
         assert worker.process.output().count("working again") == 1
 
+        page.goto(f"{worker.url}/ui#table={feed.table}")
+        past = page.get_by_role("region", name="Last error")
+        expect(past.locator(".error")).to_contain_text("503")
+        expect(past.locator("time")).to_contain_text("UTC")
+        expect(past.locator(".remedy")).to_contain_text("keeps trying")
+
 
 @pytest.mark.full
 def test_a_view_counts_the_rows_that_a_filter_leaves_out_and_the_replays(kafka, frazil, start):

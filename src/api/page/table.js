@@ -87,6 +87,18 @@ function plots(table) {
   );
 }
 
+// An error that still lasts is under "What is wrong".
+function pastError(table) {
+  if (table.last_error || !table.latest_error) return null;
+  const { time, state, cause, message } = table.latest_error;
+  return part(
+    "Last error",
+    html("p", {}, `The table was ${state} at `, moment(time), ", and no longer is."),
+    html("p", { class: "error" }, message),
+    html("p", { class: "remedy" }, `If it comes back: ${remedyOf({ ...table, state, cause })}`),
+  );
+}
+
 // `answer` is the route's, which may be an error, and is null until it has come.
 function tableView(status, answer, place) {
   const back = html("nav", {}, html("a", { href: addressOf({ filter: place.filter, all: place.all }) }, "All tables"));
@@ -101,6 +113,7 @@ function tableView(status, answer, place) {
     back,
     heading(table.tone, ...stateOf(table), quiet(`${table.connector}, ${formatOf(table)}`)),
     (remedy || problem.some(Boolean)) && part("What is wrong", ...problem, remedy && html("p", { class: "remedy" }, remedy)),
+    pastError(table),
     table.created && plots(table),
     partitions(table),
     part("Dead letters", deadLetters(table)),
