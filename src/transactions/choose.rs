@@ -126,11 +126,9 @@ struct Chooser<'a> {
     grown_ms: HashMap<TransactionId, i64>,
 }
 
-/// Looks at the first `counts` runs of each partition.
-pub fn choose_among(facts: &Facts<'_>, counts: &[usize]) -> Choice {
-    let chooser = Chooser::new(facts, counts);
-    let ranked: Vec<Ranked> =
-        facts.partitions.iter().zip(counts).map(|(own, count)| chooser.rank(own, *count)).collect();
+pub fn choose(facts: &Facts<'_>) -> Choice {
+    let chooser = Chooser::new(facts);
+    let ranked: Vec<Ranked> = facts.partitions.iter().map(|partition| chooser.rank(partition)).collect();
     let (needs, shortfall) = chooser.count(&ranked);
     let last = facts.log.pending.len();
     let read = [false, true].map(|surely| chooser.least_read(&ranked, surely));
@@ -196,11 +194,11 @@ pub fn choose_among(facts: &Facts<'_>, counts: &[usize]) -> Choice {
 }
 
 impl<'a> Chooser<'a> {
-    fn new(facts: &'a Facts<'a>, counts: &[usize]) -> Self {
+    fn new(facts: &'a Facts<'a>) -> Self {
         let pending = &facts.log.pending;
         let (mut positions, mut grown_ms) = (vec![None; pending.len() + 1], HashMap::new());
         let mut near = 0;
-        for run in facts.partitions.iter().zip(counts).flat_map(|(partition, count)| partition.runs.range(..*count)) {
+        for run in facts.partitions.iter().flat_map(|partition| partition.runs) {
             let Contents::Transaction(id) = run.contents else { continue };
             match facts.log.find_from(near, id) {
                 Some(at) => (near, positions[at + 1]) = (at, newer(positions[at + 1], Some(run.newest))),
@@ -272,9 +270,9 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    fn rank(&self, partition: &Partition<'_>, count: usize) -> Ranked {
-        let (mut ranked, mut reached, last) = (Ranked::with_capacity(count), 0, self.pending.len());
-        for run in partition.runs.range(..count) {
+    fn rank(&self, partition: &Partition<'_>) -> Ranked {
+        let (mut ranked, mut reached, last) = (Ranked::with_capacity(partition.runs.len()), 0, self.pending.len());
+        for run in partition.runs {
             let place = self.place(run, partition.is_new, reached);
             let is_first_of_its_rank = matches!(place, Place::Counted(rank) if rank > reached);
             reached = if let Place::Counted(rank) = place { reached.max(rank) } else { reached };
@@ -282,7 +280,7 @@ impl<'a> Chooser<'a> {
         }
         // What precedes a transaction's first events in its partition came before that transaction, whatever clocks say.
         let mut next = NEVER;
-        for (run, (place, first_of)) in partition.runs.range(..count).zip(&mut ranked).rev() {
+        for (run, (place, first_of)) in partition.runs.iter().zip(&mut ranked).rev() {
             next = next.min(*first_of);
             *place = match *place {
                 Place::Before(rank) => Place::Before(rank.min(next)),
@@ -341,10 +339,6 @@ impl<'a> Chooser<'a> {
                 if completing.is_none() {
                     shortfall.entry(own).or_insert((table, expected, numbers.count()));
                 }
-            }
-            // No point passes this one, so the later ones need no count.
-            if needs[own] == NEVER && !self.facts.proceeds {
-                break;
             }
         }
         (needs, shortfall)

@@ -4,7 +4,6 @@
 //! works the next point out from those. Only `Scan` does I/O: it reads the changelog's files. Nothing here is stored, so
 //! all is read again after a restart.
 
-mod backlog;
 mod choose;
 mod log;
 mod runs;
@@ -12,8 +11,7 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
-pub use self::backlog::choose;
-pub use self::choose::{Facts, Obstacle, Partition, Point};
+pub use self::choose::{Facts, Obstacle, Partition, Point, choose};
 pub use self::log::{Log, REMEMBERED_RECORDS, SourceTable, SourceTables};
 pub use self::runs::{Contents, Run};
 pub use self::scan::{Scan, ScanLimits};

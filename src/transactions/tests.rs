@@ -143,18 +143,6 @@ fn a_point_stays_within_its_budget_unless_one_transaction_is_larger() {
 }
 
 #[test]
-fn the_start_of_a_backlog_gives_the_point_that_all_of_it_would() {
-    let ends = "B1 E1:a B2 E2:ab B3 E3:a B4 E4:a B5 E5:a B6 E6:a B7 E7:ab";
-    for (about, partitions, expected) in [
-        ("all has come", &["a 1.1 2.1 3.1 4.1 5.1 6.1 7.1", "b 2.1 7.1"][..], "2 [2, 1] more"),
-        ("one comes only in a replay", &["a 1.1 3.1 4.1 5.1 6.1 2.1 7.1", "b 2.1 7.1"], "1 [1, 0] more"),
-        ("one never comes", &["a 1.1 2.1 3.1 4.1 5.1 6.1 7.1", "b 7.1"], "1 [1, 0] 1 of b"),
-    ] {
-        assert_eq!(outcome(Case { ends, partitions, budget_bytes: 30, ..USUAL }), expected, "{about}");
-    }
-}
-
-#[test]
 fn an_old_replay_that_fills_the_budget_does_not_hold_the_next_point_back() {
     let case = Case { ends: "B6 E6:a", partitions: &["a 3.1 6.1"], position: "5.1", budget_bytes: 15, ..USUAL };
     assert_eq!(outcome(case), "1 [2]");
