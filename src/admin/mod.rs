@@ -21,7 +21,6 @@ mod first_load;
 mod forget;
 mod letters;
 mod maintain;
-mod patch;
 mod publish;
 mod purge;
 mod rebuild;

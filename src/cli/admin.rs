@@ -60,7 +60,7 @@ pub async fn maintain(config: &Config, name: Option<&str>, shard: Shard, dry_run
     if name.is_some() || !shard.is_first() || maintained.as_ref().is_err_and(|error| error.kind == ErrorKind::Outage) {
         return maintained;
     }
-    maintained.and(super::drop_table::expire_abandoned(config, dry_run).await)
+    maintained.and(super::abandoned::expire_abandoned(config, dry_run).await)
 }
 
 pub async fn publish(config: Arc<Config>, name: &str, formats: &[PublishFormat]) -> Result<()> {

@@ -119,7 +119,7 @@ pub enum Command {
         #[command(flatten)]
         server: Server,
     },
-    /// Run the connectors that Kafka Connect's REST API is given
+    /// Run the connectors that Kafka Connect's REST API is given, and the one in its own settings
     #[command(after_help = SERVE_EXAMPLES)]
     Serve {
         /// Kafka or Redpanda brokers
@@ -138,7 +138,7 @@ pub enum Command {
         #[command(flatten)]
         job: Job,
     },
-    /// Show each table's offsets, lag, freshness, files and state
+    /// Show each table's offsets, lag, staleness, files and state
     Status {
         /// Print JSON
         #[arg(long)]
@@ -302,7 +302,7 @@ pub enum LetterAction {
         #[arg(long)]
         json: bool,
     },
-    /// Read their records from Kafka again, under today's settings; safe beside a running sink
+    /// Apply their records under today's settings, never over a newer change
     Replay {
         /// The table, as namespace.table [default: all that have dead letters]
         table: Option<String>,

@@ -5,6 +5,7 @@
 //!
 //! The exit status is 0 on success, 2 for a wrong flag or setting, and 1 for any other failure, a panic included.
 
+mod abandoned;
 mod admin;
 mod allocator;
 mod args;
@@ -21,6 +22,7 @@ mod run;
 mod scan;
 mod serve;
 mod settings;
+mod shutdown;
 #[cfg(feature = "sql")]
 mod sql;
 mod status;
@@ -78,9 +80,9 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
     }
     let config = || common.config(&Job::default());
     match command {
-        Command::Demo { serve, .. } => demo::demo(&common, serve, run::on_signal()?).await,
+        Command::Demo { serve, .. } => demo::demo(&common, serve, shutdown::on_signal()?).await,
         Command::Run { job, until_idle, .. } => run::run(common, job, until_idle).await,
-        Command::Serve { brokers, .. } => serve::serve(common, brokers, run::on_signal()?).await,
+        Command::Serve { brokers, .. } => serve::serve(common, brokers, shutdown::on_signal()?).await,
         Command::Check { job } => {
             run_checks(common.config(&job)?, job.flags.from_file.as_deref(), admin::printed_findings()).await
         }
@@ -107,7 +109,7 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         Command::Translate(options) => translate::translate(config()?, options).await,
         Command::Verify { table, against_kafka, shard, snapshot, flags } => {
             let (config, dump, shutdown) =
-                (common.config_with(None, &flags)?, flags.from_file.as_deref(), run::on_signal()?);
+                (common.config_with(None, &flags)?, flags.from_file.as_deref(), shutdown::on_signal()?);
             let request = VerifyRequest { table: &table, against_kafka, dump, shard, snapshot, shutdown };
             let verified =
                 request.shutdown.run_until_cancelled(verify_table(&config, &request, admin::printed_findings()));
@@ -115,7 +117,7 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         }
         Command::Rebuild { table, accept_loss, shard, finish, flags } => {
             let (config, dump) = (common.config_with(None, &flags)?, flags.from_file.as_deref());
-            let request = RebuildRequest { table: &table, dump, accept_loss, shutdown: run::on_signal()? };
+            let request = RebuildRequest { table: &table, dump, accept_loss, shutdown: shutdown::on_signal()? };
             match shard {
                 Some(shard) => admin::rebuild_shard(&config, &request, shard).await,
                 None => admin::rebuild(&config, &request, finish).await,
@@ -126,7 +128,7 @@ async fn execute(Cli { command, mut common }: Cli) -> Result<()> {
         }
         Command::DeadLetters { action: LetterAction::Replay { table, flags } } => {
             let config = common.config_with(None, &flags)?;
-            dead_letters::replay(&config, table.as_deref(), flags.from_file.as_deref(), run::on_signal()?).await
+            dead_letters::replay(&config, table.as_deref(), flags.from_file.as_deref(), shutdown::on_signal()?).await
         }
         Command::Resnapshot { table, delete_missing, .. } => {
             admin::resnapshot(&*config()?, &table, delete_missing).await

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::args::Translate;
 use super::output::print;
-use super::run::on_signal;
+use super::shutdown::on_signal;
 use crate::admin::translate_table;
 use crate::config::Config;
 use crate::error::Result;

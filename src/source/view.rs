@@ -32,7 +32,7 @@ pub struct View {
 pub fn deleted_topic(topic: &str) -> Error {
     Error::outage(format!(
         "topic {topic} was deleted, or these credentials may no longer see it; if it is meant to be gone, take it out \
-         of the settings and restart"
+         of the settings, or restart if a pattern matched it"
     ))
 }
 

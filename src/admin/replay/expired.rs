@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::applied::{Applied, has_all_positions, is_newer, is_whole};
 use super::in_place::{Base, Replacements};
-use crate::admin::patch::{self, REMEDY};
+use super::patch::{self, REMEDY};
 use crate::admin::refold::Refold;
 use crate::change::{Event, FoldMemory, Key, Offsets, SourceOrder};
 use crate::config::Config;

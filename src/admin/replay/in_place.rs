@@ -10,7 +10,7 @@ use hashbrown::{HashMap, HashSet};
 use roaring::RoaringBitmap;
 
 use super::applied::{has_all_positions, newest_in, newest_logged};
-use crate::admin::patch::Patch;
+use super::patch::Patch;
 use crate::admin::rebuild::Rebuilding;
 use crate::admin::swap::{key_property, next_epoch, whole_epoch_property, widen};
 use crate::change::{Column, Event, Key, Offsets, conform};

@@ -6,6 +6,7 @@
 mod applied;
 mod expired;
 mod in_place;
+mod patch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -18,7 +19,6 @@ use self::expired::Expired;
 use self::in_place::{Base, Replacements, replace_rows};
 use super::completeness::holds_whole_history;
 use super::letters::{LetterGroup, Readers, find_letters, group_by_cause};
-use super::patch;
 use super::publish::follow;
 use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
 use super::refold::Refold;

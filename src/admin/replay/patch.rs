@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::swap::key_property;
+use crate::admin::swap::key_property;
 use crate::change::{Cause, Event, FoldMemory, Key, Offsets, Op, Position, RecordFormat, SourceOrder};
 use crate::changelog;
 use crate::config::Mode;
