@@ -102,6 +102,11 @@ pub fn outlived_refs(metadata: &TableMetadata, refs: &Refs, branch: &str, now_ms
         .collect()
 }
 
+fn has_state(snapshot: &Snapshot) -> bool {
+    let summary = &snapshot.summary().additional_properties;
+    summary.contains_key(SUMMARY_KEY) || summary.contains_key(TRANSLATED_VERSION)
+}
+
 pub fn expired(
     metadata: &TableMetadata,
     refs: &Refs,
@@ -121,8 +126,11 @@ pub fn expired(
         // The table's own retention outranks Frazil's settings, which are only for the branches that it writes.
         let is_own = name == branch || metadata.properties().contains_key(&copy_key(name));
         let stated_age = max_snapshot_age_ms.or(property("max-snapshot-age-ms")).or((!is_own).then_some(default_age));
-        let (mut replaced_ms, mut awaits_state, mut bytes) = (now_ms, is_own, 0);
-        for (newer, snapshot) in (0..).zip(ancestry(metadata, metadata.snapshot_by_id(reference.snapshot_id))) {
+        let snapshots = || ancestry(metadata, metadata.snapshot_by_id(reference.snapshot_id));
+        // All snapshots back to the newest state stay. A branch that never had one, such as a keys table's, waits for none.
+        let is_stateful = metadata.properties().contains_key(&copy_key(name)) || snapshots().any(|own| has_state(own));
+        let (mut replaced_ms, mut awaits_state, mut bytes) = (now_ms, is_own && is_stateful, 0);
+        for (newer, snapshot) in (0..).zip(snapshots()) {
             let age = now_ms - snapshot.timestamp_ms();
             // `min_age` counts from when a snapshot was replaced, since until then queries started on it.
             let by_settings = now_ms - replaced_ms < millis(settings.min_age)
@@ -133,8 +141,7 @@ pub fn expired(
                 kept.insert(snapshot.snapshot_id());
             }
             on_branches.insert(snapshot.snapshot_id());
-            let summary = &snapshot.summary().additional_properties;
-            awaits_state &= !summary.contains_key(SUMMARY_KEY) && !summary.contains_key(TRANSLATED_VERSION);
+            awaits_state &= !has_state(snapshot);
             replaced_ms = snapshot.timestamp_ms();
         }
     }

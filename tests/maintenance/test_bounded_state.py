@@ -7,10 +7,11 @@ import time
 import pytest
 
 from bed.frazil import FORMATS
-from bed.jobs.sink import ITEMS, assert_mentions, rebuild
+from bed.jobs.sink import DEAD_LETTERS, ITEMS, assert_mentions, rebuild
 from bed.stream.debezium import Position, Table
 from bed.stream.dump import Record
 from bed.tables.stored import Stored
+from transactions.shop import Shop, whole
 
 # BigLake refuses a larger metadata file.
 MAX_METADATA_BYTES = 1_000_000
@@ -219,3 +220,18 @@ def test_a_replay_that_lost_to_a_trimmed_event_loses_again(sink, source, items):
     for replayed in older, oldest:
         sink.feed(replayed)
         assert sink.column("v", ITEMS) == {1: "on 2"}
+
+
+def test_the_snapshots_of_every_internal_table_expire(sink):
+    shop = Shop(sink)
+    sink.configure(
+        errors={"tolerance": "all"}, history={"min_age": "0s", "max_snapshots": 1}, changelog={"retention": "0s"}
+    )
+    for id in range(1, 5):
+        sink.feed(shop.order(id), Record(shop.orders.topic, None, b"junk"))
+    sink.frazil.call("maintain")
+    internal = [name for name in sink.locations() if name.startswith("frazil_internal.")]
+    assert {DEAD_LETTERS, "frazil_internal.points"} < set(internal)
+    assert any(name.endswith("_keys") for name in internal)
+    assert {name: len(Stored(sink.frazil, name).snapshots()) for name in internal} == dict.fromkeys(internal, 1)
+    assert (shop.ids(), sink.arrow(DEAD_LETTERS).num_rows) == (whole(1, 2, 3, 4), 4)
