@@ -145,5 +145,5 @@ fn a_point_stays_within_its_budget_unless_one_transaction_is_larger() {
 #[test]
 fn an_old_replay_that_fills_the_budget_does_not_hold_the_next_point_back() {
     let case = Case { ends: "B6 E6:a", partitions: &["a 3.1 6.1"], position: "5.1", budget_bytes: 15, ..USUAL };
-    assert_eq!(outcome(case), "1 [2]");
+    assert_eq!(outcome(case), "1 [2] more");
 }

@@ -7,7 +7,7 @@ use iceberg::TableUpdate;
 use iceberg::spec::{SnapshotReference, SnapshotRetention};
 use tokio::time::Instant;
 
-use super::member::Member;
+use super::member::{Member, Standing};
 use super::plan::Plan;
 use super::session::Session;
 use crate::error::{Error, Result};
@@ -85,10 +85,10 @@ impl Session {
         if let (None, Some(any)) = (&self.points, members.iter().find_map(|member| member.materializer.as_ref())) {
             self.points = Some(points::load_or_create(&any.main).await?);
         }
-        // A table whose topics this run does not have is still part of the lake.
-        let is_away = |row: &&Row| {
-            let has_started = members.iter().any(|member| member.run.name.to_string() == row.table);
-            !has_started && row.cut.iter().any(|(at, _)| self.awaits(&at.topic))
+        // A table whose topics this run does not have, or that it has not opened yet, is still part of the lake.
+        let is_away = |row: &&Row| match members.iter().find(|member| member.run.name.to_string() == row.table) {
+            Some(member) => matches!(member.standing, Standing::Unknown),
+            None => row.cut.iter().any(|(at, _)| self.awaits(&at.topic)),
         };
         let (rows, mark) = (
             self.rows.iter().filter(is_away).cloned().collect(),
