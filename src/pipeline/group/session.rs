@@ -234,6 +234,10 @@ impl Session {
                     }
                 };
                 let Some(from) = counted else {
+                    // Another worker may have moved the table by later points since they were read.
+                    if !self.is_newest().await? {
+                        return Ok(false);
+                    }
                     self.let_catch_up(member).await;
                     return Ok(true);
                 };
@@ -279,6 +283,14 @@ impl Session {
             self.let_catch_up(member).await;
         }
         Ok(true)
+    }
+
+    /// Whether no point has been recorded after the session's.
+    async fn is_newest(&self) -> Result<bool> {
+        let (group, settings) = (&self.group, self.group.process.config.settings_of(&points::name()));
+        let table = points::load(&group.catalog, &settings).await?;
+        let stored = table.map(|table| points::newest(&table, &group.topic)).transpose()?.flatten();
+        Ok(stored.map_or(0, |stored| stored.number) == self.newest.number)
     }
 
     /// Whether a new table's events begin before the newest point, so that the group would have to wait for its backlog.
