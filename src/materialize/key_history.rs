@@ -14,6 +14,7 @@ use crate::changelog::Window;
 use crate::config::SOURCE_TABLE_COLUMN;
 use crate::error::Result;
 use crate::stored_state::positions;
+use crate::table::profile;
 
 /// A row's own insert was committed before a snapshot sent the row. This allows for the two clocks to differ.
 const SNAPSHOT_OVERLAP_MS: i64 = 60_000;
@@ -155,13 +156,18 @@ impl Round<'_> {
         };
         let stored: Vec<&Change> =
             old_rows.iter().map(|(change, _)| &changes[*change]).filter(|change| is_suspect(change.first)).collect();
-        let before = match stored.first() {
+        let mut before = match stored.first() {
             Some(first) => {
                 self.last_events(&events[first.first].at.topic, &stored.iter().map(|change| change.key).collect())
                     .await?
             }
             None => HashMap::new(),
         };
+        if !before.is_empty() && self.table.state()?.is_unbroken() {
+            // A changelog that was dropped took events with it, so what the keys table has from before may not be the last.
+            let origin = profile::origin(self.changelog.metadata())?.offsets;
+            before.retain(|_, last| !origin.passed(&last.at, last.offset));
+        }
         let in_cut = overwrites
             .iter()
             .filter(|(_, insert)| is_suspect(*insert))

@@ -235,3 +235,13 @@ def test_the_snapshots_of_every_internal_table_expire(sink):
     assert any(name.endswith("_keys") for name in internal)
     assert {name: len(Stored(sink.frazil, name).snapshots()) for name in internal} == dict.fromkeys(internal, 1)
     assert (shop.ids(), sink.arrow(DEAD_LETTERS).num_rows) == (whole(1, 2, 3, 4), 4)
+
+
+def test_a_replayed_insert_is_no_loss_after_the_changelog_with_its_delete_was_dropped(sink, source, items):
+    sink.feed(source.insert(id=1, v="first"))
+    items.maintain(TRIM)
+    delete, insert = source.delete(id=1), source.insert(id=1, v="second")
+    sink.feed(delete, insert)
+    items.changelog().drop()
+    sink.feed(insert, source.insert(id=2, v="later"))
+    assert sink.column("v") == {1: "second", 2: "later"}
