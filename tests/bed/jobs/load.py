@@ -18,7 +18,7 @@ class Load:
         self.inserts_only = False
 
     def step(self) -> None:
-        self.shop.send(self.shop.orders.snapshot(2) if self.inserts_only else self.shop.orders.changes(5))
+        self.shop.send(self.shop.orders.inserts(2) if self.inserts_only else self.shop.orders.changes(5))
 
     def wait_for_more(self) -> None:
         """Waits until the worker has committed events that were sent after this call."""

@@ -73,6 +73,10 @@ class Orders:
         for _ in range(rows):
             yield self._insert("r")
 
+    def inserts(self, count: int) -> Iterator[Event]:
+        for _ in range(count):
+            yield self._insert("c")
+
     def changes(self, count: int) -> Iterator[Event]:
         """Inserts, updates and deletes at 2 : 7 : 1, of rows picked evenly. A tombstone follows each delete."""
         for _ in range(count):
