@@ -108,9 +108,6 @@ def from_package(scratch, target):
     output("cargo", "package", "--locked", "--allow-dirty", "--no-verify", "--target-dir", target, cwd=CHECKOUT)
     with tarfile.open(max(target.glob("package/frazil-*.crate"), key=os.path.getmtime)) as crate:
         crate.extractall(scratch / "crate", filter="data")
-    # A package's files have an old date, so Cargo would take the checkout's binary for theirs and build nothing.
-    for path in (scratch / "crate").rglob("*"):
-        os.utime(path)
     return ["--path", *(scratch / "crate").iterdir()]
 
 
@@ -124,6 +121,8 @@ def from_git(_scratch, _target):
 def test_an_installed_binary_runs_the_demo_and_serves_the_page(tmp_path, source):
     # With the build directory and the profile of tests/run, only Frazil's own crate is compiled again.
     target = Path(os.environ.get("CARGO_TARGET_DIR", CACHE / "target"))
+    # Cargo would otherwise take the checkout's build for that of any other source, and compile nothing.
+    output("cargo", "clean", "--release", "--package", "frazil", "--target-dir", target, cwd=CHECKOUT)
     options = ["--locked", "--root", tmp_path / "root", "--target-dir", target]
     output("cargo", "install", *options, *source(tmp_path, target), cwd=tmp_path)
     program, empty = tmp_path / "root" / "bin" / "frazil", tmp_path / "empty"
