@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::abandoned::STATE_SUFFIXES;
-use crate::config::{Config, DeadLetterTarget, INTERNAL_NAMESPACE, TableName};
+use crate::config::{Config, INTERNAL_NAMESPACE, TableName};
 use crate::error::{Error, ErrorKind, Result};
 use crate::maintain::forget::{check_may_delete, foreign_refs};
 use crate::maintain::{Work, purge, remove};
@@ -17,7 +17,7 @@ use crate::retry::Retries;
 use crate::stored_state::points;
 use crate::table::Table;
 use crate::table::profile::{self, Profile};
-use crate::{changelog, clock};
+use crate::{changelog, clock, dead_letters};
 
 /// A worker writes its reports more often than this.
 const REPORT_AGE_MS: i64 = 60_000;
@@ -159,10 +159,10 @@ async fn leave_shared_tables(config: &Config, plan: &DropPlan) -> Result<()> {
     if let Some(mut table) = points::load(catalog, &config.settings_of(&points::name())).await? {
         points::forget_table(&mut table, &plan.main.name).await?;
     }
-    if let DeadLetterTarget::Table(name) = &config.dead_letter_target
-        && !plan.own_topics.is_empty()
-        && let Some(mut table) = Table::load(catalog, name, &config.settings_of(name).for_internal_table()).await?
+    if !plan.own_topics.is_empty()
+        && let Some(mut table) = dead_letters::load_table(config, catalog).await?
     {
+        let name = &table.name.clone();
         table.check_owner().await.map_err(|error| error.at(name))?;
         let deleted = purge::delete_dead_letters(&mut table, &plan.own_topics, &mut Work::default()).await;
         deleted.map_err(|error| error.at(name))?;

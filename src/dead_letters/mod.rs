@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 
 pub use self::dump::write_dump;
 pub use self::records::BadRecords;
-pub use self::stored::{DeadLetter, Place, read_stored, remove_stored};
+pub use self::stored::{DeadLetter, Place, load as load_table, read_stored, remove_stored};
 use self::table::append;
 use self::topic::produce;
 use crate::catalog::Catalog;
@@ -26,7 +26,7 @@ use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
 use crate::error::Result;
 use crate::source::{Context, KafkaClient};
 
-/// The cause of each bad record that a fold has met.
+/// Records whose changes a table lacks, each with the cause.
 pub type Failures = BTreeMap<Place, String>;
 
 pub struct DeadLetters {

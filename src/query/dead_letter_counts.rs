@@ -8,6 +8,7 @@ use arrow::array::AsArray;
 use crate::catalog::Catalog;
 use crate::change::{Column, ColumnType};
 use crate::config::{Config, DeadLetterTarget};
+use crate::dead_letters;
 use crate::error::{Error, Result};
 use crate::table::{LiveFile, LiveRows, Table};
 
@@ -35,13 +36,13 @@ impl DeadLetterCounts {
     /// A refresh that fails or is cancelled leaves the counts unknown. The next one goes on with the files not read yet.
     pub async fn refresh(&mut self, config: &Config, catalog: &Arc<dyn Catalog>) -> Result<()> {
         self.current = None;
-        let DeadLetterTarget::Table(name) = &config.dead_letter_target else { return Ok(()) };
+        let DeadLetterTarget::Table(_) = &config.dead_letter_target else { return Ok(()) };
         let table = match self.table.take() {
             Some(mut table) => {
                 table.refresh().await?;
                 Some(table)
             }
-            None => Table::load(catalog, name, &config.settings_of(name).for_internal_table()).await?,
+            None => dead_letters::load_table(config, catalog).await?,
         };
         let counts = match &table {
             Some(table) => self.count(table).await?,

@@ -46,9 +46,6 @@ pub struct Replayed {
     pub left: Vec<LetterGroup>,
 }
 
-/// The letters whose changes a table still lacks, each with the reason.
-type Left = BTreeMap<Place, String>;
-
 /// Fails unless these are the topics that the table has read, and they hold the cut.
 fn check_holds_cut(view: &View, state: &State, cut: &Offsets) -> Result<()> {
     let is_recreated =
@@ -82,14 +79,14 @@ impl Replay<'_> {
         Ok(())
     }
 
-    fn past_the_cut(&self) -> Left {
+    fn past_the_cut(&self) -> Failures {
         let why = "the table has not reached it yet; run the sink, and replay again";
         let unreached = self.letters.iter().filter(|(at, offset)| !self.base.cut.passed(at, *offset));
         unreached.map(|place| (place.clone(), why.to_owned())).collect()
     }
 
     /// The rows that a fold from `starts` has for the letters from there on. Adds those that it does not decide to `left`.
-    async fn plan(&self, copy: &Table, starts: &Offsets, left: &mut Left) -> Result<Replacements> {
+    async fn plan(&self, copy: &Table, starts: &Offsets, left: &mut Failures) -> Result<Replacements> {
         let (key, folded) = (&self.own.profile.key, stored_state::expand(copy, copy.state()?).await?);
         patch::check_folds(&self.base.table, &self.base.state, copy, &folded)?;
         let mut wanted = self.letters.clone();
@@ -100,7 +97,7 @@ impl Replay<'_> {
     }
 
     /// For a fold of the whole history: the rows of the letters' keys, if no other row can differ from the table's.
-    async fn plan_if_enough(&self, copy: &Table, left: &Left) -> Result<Option<Replacements>> {
+    async fn plan_if_enough(&self, copy: &Table, left: &Failures) -> Result<Option<Replacements>> {
         let main = &self.own.main;
         // A table that is behind the fold may be waiting for a letter.
         if patch::unfit(main, &self.own.profile).is_some() || !main.state()?.offsets.covers(&self.base.cut) {
@@ -115,7 +112,7 @@ impl Replay<'_> {
     }
 
     /// Folds the topics' whole history.
-    async fn fold_all(mut self, input: Input, view: &View) -> Result<(Left, Option<Table>)> {
+    async fn fold_all(mut self, input: Input, view: &View) -> Result<(Failures, Option<Table>)> {
         let cut = self.base.cut.clone();
         let copy = match self.own.fold(&self.refold, input, view, Some(cut.clone()), &self.request).await? {
             Refolded::Accepted(copy) => *copy,
@@ -143,7 +140,7 @@ impl Replay<'_> {
     }
 
     /// The rows of the letters that Kafka has, where its topic begins at `starts`.
-    async fn plan_from_kafka(&self, input: Input, starts: &Offsets, left: &mut Left) -> Result<Replacements> {
+    async fn plan_from_kafka(&self, input: Input, starts: &Offsets, left: &mut Failures) -> Result<Replacements> {
         let (main, origin) = (&self.base.table, State { offsets: starts.clone(), ..State::default() });
         let mut copy = self.refold.create(main, &self.own.profile, &origin, &BTreeSet::new()).await?;
         let limit = Some(self.base.cut.clone());
@@ -163,7 +160,7 @@ impl Replay<'_> {
     }
 
     /// Folds what is left of the topic, and then the letters from before that. The table's changelog ends at `read`.
-    async fn fold_end(self, input: Input, view: &View, read: &Offsets) -> Result<(Left, Option<Table>)> {
+    async fn fold_end(self, input: Input, view: &View, read: &Offsets) -> Result<(Failures, Option<Table>)> {
         let (starts, mut left, mut all) = (view.all_starts(), self.past_the_cut(), Vec::<Replacements>::new());
         let mut letters = self.letters.clone();
         letters.retain(|(at, offset)| starts.passed(at, *offset));
@@ -205,7 +202,7 @@ async fn replay_table(
     config: &Config,
     name: &str,
     request: &ReplayRequest<'_>,
-) -> Result<(BTreeSet<Place>, Left, Option<Table>)> {
+) -> Result<(BTreeSet<Place>, Failures, Option<Table>)> {
     let mut own = Rebuilding::open(config, name).await?;
     // The fold stays within what the table has read, so it can find no new letter that would have to be stored.
     own.dead_letters = None;
@@ -254,7 +251,7 @@ async fn replay_table(
 pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -> Result<Replayed> {
     let (catalog, only, letters) = find_letters(config, request.table).await?;
     let readers = Readers::load(config, &catalog).await?;
-    let (mut reasons, mut landed) = (Left::new(), BTreeMap::<TableName, BTreeSet<Place>>::new());
+    let (mut reasons, mut landed) = (Failures::new(), BTreeMap::<TableName, BTreeSet<Place>>::new());
     for table in readers.tables.iter().filter(|table| only.as_ref().is_none_or(|name| *name == table.name)) {
         let own: Vec<&Place> =
             letters.iter().map(|letter| &letter.place).filter(|(at, _)| table.topics.contains(&*at.topic)).collect();
