@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -58,6 +59,24 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 12
             raise TimeoutError(f"waited {timeout:.0f} s for {what}")
         time.sleep(pause)
     return value
+
+
+@contextlib.contextmanager
+def repeating(action: Callable[[], None], pause: float) -> Iterator[None]:
+    """A thread calls `action` after each pause, until the block ends."""
+    ended = threading.Event()
+
+    def run() -> None:
+        while not ended.wait(pause):
+            action()
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 class Process:

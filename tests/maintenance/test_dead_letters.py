@@ -220,15 +220,6 @@ def test_an_expired_letter_stays_if_a_key_change_has_taken_the_value_from_before
 
 
 @pytest.mark.full
-def test_an_expired_letter_loses_to_a_newer_truncate(sink, source, set_aside):
-    sink.feed(source.insert(id=1, v="old"))
-    set_aside(source.insert(id=2, v="letter"))
-    sink.feed(source.truncate(), source.insert(id=3, v="newer"))
-    replay(sink, lost=3)
-    assert (sink.column("v"), letters(sink)) == ({3: "newer"}, [])
-
-
-@pytest.mark.full
 @pytest.mark.parametrize("gone", ["its bytes", "its keys table"])
 def test_an_expired_letter_stays_without(sink, source, set_aside, gone):
     if gone == "its bytes":
@@ -261,11 +252,12 @@ def test_a_groups_table_takes_its_letters_and_joins_again(sink, lacking):
     assert shop.ids() == whole(1, 2, 3)
 
 
-def test_a_newer_truncate_wins(sink, source, set_aside):
+@pytest.mark.parametrize("lost", [1, pytest.param(3, marks=pytest.mark.full)], ids=["in Kafka", "expired"])
+def test_a_newer_truncate_wins(sink, source, set_aside, lost):
     sink.feed(source.insert(id=1, v="old"))
     set_aside(source.insert(id=2, v="letter"))
     sink.feed(source.truncate(), source.insert(id=3, v="newer"))
-    replay(sink, lost=1)
+    replay(sink, lost=lost)
     assert (sink.column("v"), letters(sink)) == ({3: "newer"}, [])
 
 

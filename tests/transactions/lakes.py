@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sqlite3
-import threading
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from pyiceberg.table import DataScan
 
 from bed import readers
 from bed.frazil import Frazil
+from bed.process import repeating
 from bed.servers.hive import Hive
 from bed.servers.nessie import Nessie
 from bed.servers.s3 import S3
@@ -40,19 +40,8 @@ class SqlLake:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def watch() -> None:
-            while not stop.wait(0.1):
-                self._look()
-
-        thread = threading.Thread(target=watch)
-        thread.start()
-        try:
+        with repeating(self._look, 0.1):
             yield
-        finally:
-            stop.set()
-            thread.join()
 
     def states(self) -> Iterator[State]:
         self._look()

@@ -1,11 +1,11 @@
 """What a Debezium connector leaves in Kafka, with real times: changes, and heartbeats under their default name."""
 
 import contextlib
-import threading
 import time
 import uuid
 from collections.abc import Iterator
 
+from bed.process import repeating
 from bed.servers.kafka import Kafka
 from bed.servers.registry import Registry
 from bed.stream.debezium import Position, Table
@@ -54,17 +54,6 @@ class Connector:
     @contextlib.contextmanager
     def beating(self) -> Iterator[None]:
         """The connector runs inside the block, and has stopped after it."""
-        stopped = threading.Event()
-
-        def run() -> None:
-            while not stopped.wait(BEAT_SECONDS):
-                self.beat()
-
         self.beat()
-        thread = threading.Thread(target=run)
-        thread.start()
-        try:
+        with repeating(self.beat, BEAT_SECONDS):
             yield
-        finally:
-            stopped.set()
-            thread.join()
