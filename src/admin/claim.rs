@@ -14,6 +14,6 @@ pub async fn claim_table(config: &Config, name: &str) -> Result<Table> {
     {
         table.claim_files().await?;
     }
-    TableStates::new(Some(&config.state_dir)).forget(&main.name);
+    TableStates::new(Some(&config.state_dir)).forget_stop(&main.name);
     Ok(main)
 }

@@ -53,7 +53,7 @@ pub async fn purge_table(config: &Config, name: &str, dry_run: bool) -> Result<(
         return Ok((name, Purge::Unmasked { columns: masked, work: None }));
     }
     if forget_unmasked(config, &mut main, &profile, &mut work).await.map_err(in_table)? && columns.is_empty() {
-        TableStates::new(Some(&config.state_dir)).forget(&name);
+        TableStates::new(Some(&config.state_dir)).forget_stop(&name);
         follow(config, &mut main).await?;
         return Ok((name, Purge::Unmasked { columns: masked, work: Some(work) }));
     }
@@ -77,7 +77,7 @@ pub async fn purge_table(config: &Config, name: &str, dry_run: bool) -> Result<(
     }
     main.set_properties(findings.properties).await?;
     let work = remove_values(config, &mut main, &profile, &columns).await.map_err(in_table)?;
-    TableStates::new(Some(&config.state_dir)).forget(&name);
+    TableStates::new(Some(&config.state_dir)).forget_stop(&name);
     follow(config, &mut main).await?;
     Ok((name, Purge::Done { columns: columns.into_iter().collect(), work }))
 }

@@ -211,7 +211,7 @@ impl Rebuilding {
             changelog::open(&mut main, loaded).await?;
         }
         forget_unmasked(config, &mut main, &self.profile, &mut Work::default()).await?;
-        TableStates::new(Some(&config.state_dir)).forget(&main.name);
+        TableStates::new(Some(&config.state_dir)).forget_stop(&main.name);
         Ok((main, swap.files.iter().map(|new| new.file.record_count()).sum()))
     }
 }

@@ -52,6 +52,6 @@ pub async fn answer_resnapshot(config: &Config, name: &str, answer: Resnapshot) 
     let answered = answer_and_apply(&mut materializer, config, answer).await;
     materializer.unstage().await;
     let count = answered?;
-    TableStates::new(Some(&config.state_dir)).forget(&materializer.main.name);
+    TableStates::new(Some(&config.state_dir)).forget_stop(&materializer.main.name);
     Ok((materializer.main, count))
 }

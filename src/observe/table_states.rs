@@ -120,6 +120,10 @@ fn fields_of(cause: &Error) -> (Option<&str>, Option<i32>) {
     cause.partition.as_deref().map(|(topic, partition)| (topic.as_str(), *partition)).unzip()
 }
 
+fn read_report(path: &Path) -> Option<Report> {
+    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+}
+
 /// Clones share the same states.
 #[derive(Clone)]
 pub struct TableStates {
@@ -240,10 +244,17 @@ impl TableStates {
         self.tables().iter().filter(|(_, entry)| entry.has_failed).map(|(table, _)| table.clone()).collect()
     }
 
-    /// Deletes a table's saved report, as after a command has repaired the table.
+    /// Deletes a table's saved report.
     pub fn forget(&self, table: &TableName) {
         if let Some(path) = self.path(table) {
             let _ = std::fs::remove_file(path);
+        }
+    }
+
+    /// For a command that has repaired the table. Any other report stays, since it shows `frazil drop` a worker.
+    pub fn forget_stop(&self, table: &TableName) {
+        if self.path(table).and_then(|path| read_report(&path)).is_some_and(|report| report.state == Health::Stopped) {
+            self.forget(table);
         }
     }
 
@@ -343,7 +354,7 @@ impl TableStates {
         };
         let reports = files
             .filter(|path| path.extension().is_some_and(|end| end == "json"))
-            .filter_map(|path| serde_json::from_slice::<Report>(&std::fs::read(path).ok()?).ok());
+            .filter_map(|path| read_report(&path));
         let is_current =
             |report: &Report| report.state == Health::Stopped || clock::now_ms() - report.written_ms < REPEAT_MS;
         Ok(reports.filter(is_current).collect())

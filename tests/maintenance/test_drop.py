@@ -163,6 +163,9 @@ def test_a_table_that_a_worker_runs_is_refused(feed, frazil):
     feed.wait_for_table(worker)
     [name] = frazil.tables()
     assert_mentions(frazil.call("drop", name, "--yes", status=1).stderr, "a worker is running")
+    # A command that repairs tables must not hide their worker.
+    frazil.call("claim", name)
+    assert_mentions(frazil.call("drop", name, "--yes", status=1).stderr, "a worker is running")
     assert worker.stop() == 0
     frazil.call("drop", name, "--yes")
     assert not table_files(frazil)

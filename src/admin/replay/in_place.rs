@@ -296,6 +296,6 @@ pub async fn replace_rows(
     let mut main = own.main;
     let loaded = changelog::load(&main).await?;
     changelog::open(&mut main, loaded).await?;
-    TableStates::new(Some(&config.state_dir)).forget(&main.name);
+    TableStates::new(Some(&config.state_dir)).forget_stop(&main.name);
     Ok(main)
 }
