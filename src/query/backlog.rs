@@ -1,6 +1,7 @@
 //! What Kafka holds that tables lack: by partition, for tables not created yet, and the topics that are not there.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +16,11 @@ use crate::source::View;
 /// A busy table always has some lag. It is behind once a record has waited for this many commit intervals.
 const BEHIND_INTERVALS: u32 = 3;
 const BEHIND_AT_LEAST: Duration = Duration::from_secs(10);
+
+/// The offsets that a partition holds from `offset` on. A table without an offset lacks them all.
+pub fn lag_in(held: &Range<Offset>, offset: Option<Offset>) -> u64 {
+    (held.end - offset.unwrap_or(0).max(held.start)).max(0).unsigned_abs()
+}
 
 pub fn is_behind(lag_seconds: u64, commit_interval: Duration) -> bool {
     Duration::from_secs(lag_seconds) >= BEHIND_AT_LEAST.max(commit_interval.saturating_mul(BEHIND_INTERVALS))
@@ -43,7 +49,7 @@ pub fn partition_lags(view: &View, topics: &BTreeSet<Arc<str>>, offsets: &Offset
                 offset,
                 start: held.map(|held| held.start),
                 end: held.map(|held| held.end),
-                lag: held.map(|held| (held.end - offset.unwrap_or(0).max(held.start)).max(0).unsigned_abs()),
+                lag: held.map(|held| lag_in(held, offset)),
                 partition: at.partition,
                 topic: at.topic,
             }

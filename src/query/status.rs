@@ -7,6 +7,7 @@ use std::time::Duration;
 use iceberg::spec::SnapshotRef;
 use serde::Serialize;
 
+use super::backlog::lag_in;
 use crate::change::time::format_millis;
 use crate::change::{Cause, Offsets};
 use crate::config::Mode;
@@ -172,10 +173,7 @@ impl Digest {
 
     pub fn status(&self, kafka: Option<&View>) -> TableStatus {
         let behind = |view: &View| -> u64 {
-            view.partitions(&self.topics)
-                .map(|(at, held)| (held.end - self.stored.offsets.get(&at).unwrap_or(0).max(held.start)).max(0))
-                .map(i64::unsigned_abs)
-                .sum()
+            view.partitions(&self.topics).map(|(at, held)| lag_in(held, self.stored.offsets.get(&at))).sum()
         };
         let lag = kafka.filter(|view| view.partitions(&self.topics).next().is_some()).map(behind);
         let now_ms = clock::now_ms();

@@ -235,14 +235,11 @@ pub async fn stage(points: &Table, group: &str, point: &mut Newest, rows: &[Row]
 
 /// Removes a group's points, so that it can begin anew on other topics.
 pub async fn forget(points: &mut Table, group: &str) -> Result<()> {
-    let (stored, mut writer) = (Stored::read(points).await?, TableWriter::new(points, points.schema().clone(), false)?);
+    let stored = Stored::read(points).await?;
     let mut kept = vec![true; stored.0[0].len()];
     stored.rows_of(group).for_each(|row| kept[row] = false);
-    writer.write(&stored.only(kept)?, &[]).await?;
-    let (added, removed) = (writer.into_files().await?, points.contents().await?.files().cloned().collect());
     let properties = [(format!("{PROPERTY_PREFIX}{group}"), String::new())].into();
-    let landed = points.commit_on_head(Edit { added, removed, properties, ..Edit::default() }).await?;
-    landed.map(drop).ok_or_else(|| Error::stale(format!("{} changed meanwhile", points.name)))
+    replace_rows(points, &stored.only(kept)?, Edit { properties, ..Edit::default() }).await
 }
 
 /// Takes a table that is dropped out of all points. A group that has no other table begins anew.
@@ -252,7 +249,7 @@ pub async fn forget_table(points: &mut Table, table: &TableName) -> Result<()> {
     if !kept.contains(&false) {
         return Ok(());
     }
-    let (mut writer, mut edit) = (TableWriter::new(points, points.schema().clone(), false)?, Edit::default());
+    let mut edit = Edit::default();
     for (group, mut newest) in newest_of_all(points)? {
         if newest.sequences.remove(&table).is_some() {
             let json = if newest.sequences.is_empty() {
@@ -266,7 +263,13 @@ pub async fn forget_table(points: &mut Table, table: &TableName) -> Result<()> {
             edit.properties.insert(format!("{PROPERTY_PREFIX}{group}"), json);
         }
     }
-    writer.write(&stored.only(kept)?, &[]).await?;
+    replace_rows(points, &stored.only(kept)?, edit).await
+}
+
+/// Commits `edit`, with `rows` in place of all that the table has.
+async fn replace_rows(points: &mut Table, rows: &[ArrayRef], mut edit: Edit) -> Result<()> {
+    let mut writer = TableWriter::new(points, points.schema().clone(), false)?;
+    writer.write(rows, &[]).await?;
     (edit.added, edit.removed) = (writer.into_files().await?, points.contents().await?.files().cloned().collect());
     let landed = points.commit_on_head(edit).await?;
     landed.map(drop).ok_or_else(|| Error::stale(format!("{} changed meanwhile", points.name)))
