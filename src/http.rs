@@ -9,12 +9,15 @@ use bytes::Bytes;
 use reqwest::{Client, Request, RequestBuilder, StatusCode};
 use serde_json::Value;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::clock;
 use crate::config::KeyStoreFile;
 use crate::error::{Error, ErrorKind, Result, excerpt, with_causes};
 use crate::key_store::{self, Identity};
 use crate::retry::Retries;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn read_ca_file(path: &str) -> Result<Vec<u8>> {
     std::fs::read(path).map_err(|error| Error::bad_setting(format!("cannot read the CA file {path}: {error}")))
@@ -31,7 +34,7 @@ pub fn client_with_stores(truststore: Option<&KeyStoreFile>, keystore: Option<&K
     let mut builder = Client::builder()
         .user_agent(concat!("frazil/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(Duration::from_secs(10))
-        .timeout(Duration::from_secs(60))
+        .timeout(ANSWER_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none());
     if let Some(file) = truststore {
         let trusted = reqwest::Certificate::from_pem_bundle(key_store::trusted_pem(file)?.as_bytes()).map_err(unfit)?;
@@ -96,9 +99,11 @@ pub async fn send(client: &Client, request: Request) -> Result<Answer> {
 pub async fn with_retries<F: Future<Output = Result<Answer>>>(send: impl Fn() -> F) -> Result<Answer> {
     let mut retries = Retries::new(true);
     for _ in 0..3 {
+        let began = Instant::now();
         match send().await {
             Ok(answer) if answer.status.is_success() || answer.error().kind != ErrorKind::Outage => return Ok(answer),
-            Err(error) if error.kind != ErrorKind::Outage => return Err(error),
+            // More tries at a server that never answers would keep the cause hidden for minutes.
+            Err(error) if error.kind != ErrorKind::Outage || began.elapsed() >= ANSWER_TIMEOUT => return Err(error),
             _ => retries.wait().await,
         }
     }

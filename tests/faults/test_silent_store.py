@@ -50,6 +50,16 @@ def test_a_store_that_hangs_only_on_downloads_is_named_too(site):
     site.finish()
 
 
+def test_a_silent_catalog_is_named_after_one_timeout_and_the_table_recovers(site):
+    source, worker = site.add_source(), site.add_worker()
+    site.advance()
+    with silence(worker.gate, "GET"):
+        source.change()
+        worker.process.wait_until(lambda: "is stuck" in worker.process.output(), "the table to be stuck", 100)
+        assert "timed out" in worker.process.output()
+    site.finish()
+
+
 def test_a_silent_catalog_does_not_hold_a_shutdown_and_loses_nothing(site):
     site.add_source()
     worker = site.add_worker()
