@@ -101,7 +101,9 @@ async fn shared_topics(config: &Config, main: &Table, profile: &Profile) -> Resu
     let topics_of = async |table: Table, own: Profile| (table.name.clone(), own.topics);
     let (tables, unloadable) = load_all(config, main.catalog(), topics_of).await?;
     let is_shared = |topic: &&String| {
-        !unloadable.is_empty() || tables.iter().any(|(name, topics)| *name != main.name && topics.contains(*topic))
+        !unloadable.is_empty()
+            || config.tables_fed_by(topic).iter().any(|name| *name != main.name)
+            || tables.iter().any(|(name, topics)| *name != main.name && topics.contains(*topic))
     };
     Ok(profile.topics.iter().filter(is_shared).cloned().collect())
 }

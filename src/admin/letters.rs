@@ -7,10 +7,13 @@ use crate::catalog::{self, Access, Catalog};
 use crate::change::Offsets;
 use crate::config::{Config, DeadLetterTarget, TableName};
 use crate::dead_letters::{DeadLetter, Failures, Place, read_stored, remove_stored};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::query::{find_own_table, load_all};
 use crate::table::Table;
 use crate::table::profile::Profile;
+
+/// A table is made from its first good record, and until then each start reads its topics from their beginning.
+const READ_AGAIN: &str = "start the sink, or pause and resume the table, so that it reads the topic again; then replay";
 
 /// A table that reads some topics.
 pub struct Reader {
@@ -20,21 +23,22 @@ pub struct Reader {
 }
 
 /// A letter does not name its table, so it belongs to all that read its topic.
-pub struct Readers {
+pub struct Readers<'a> {
+    config: &'a Config,
     pub tables: Vec<Reader>,
     /// A table that cannot be loaded may read any topic.
     unloadable: Option<String>,
 }
 
-impl Readers {
-    pub async fn load(config: &Config, catalog: &Arc<dyn Catalog>) -> Result<Self> {
+impl<'a> Readers<'a> {
+    pub async fn load(config: &'a Config, catalog: &Arc<dyn Catalog>) -> Result<Self> {
         let reader = async |table: Table, profile: Profile| Reader {
             name: table.name.clone(),
             topics: profile.topics,
             has_route: table.settings().shaping.route.is_some(),
         };
         let (tables, unloadable) = load_all(config, catalog, reader).await?;
-        Ok(Self { tables, unloadable: unloadable.into_iter().next().map(|first| first.table) })
+        Ok(Self { config, tables, unloadable: unloadable.into_iter().next().map(|first| first.table) })
     }
 
     pub fn of_topic(&self, topic: &str) -> Vec<&Reader> {
@@ -44,8 +48,11 @@ impl Readers {
     /// Why a letter of the topic must stay, although the tables for which `has_it` holds have its change.
     pub fn why_it_stays(&self, topic: &str, has_it: impl Fn(&TableName) -> bool) -> Option<String> {
         let readers = self.of_topic(topic);
-        if readers.is_empty() {
-            Some("no table reads its topic yet; run the sink, and replay again".to_owned())
+        let is_awaited = |name: &TableName| self.unloadable.is_none() && readers.iter().all(|own| own.name != *name);
+        if let Some(name) = self.config.tables_fed_by(topic).into_iter().find(is_awaited) {
+            Some(format!("table {name} has stored nothing of its topic yet; {READ_AGAIN}"))
+        } else if readers.is_empty() {
+            Some(format!("no table has stored anything of its topic yet; {READ_AGAIN}"))
         } else if let Some(other) = readers.iter().find(|table| !has_it(&table.name)) {
             Some(format!("table {} reads its topic too; replay without naming a table", other.name))
         } else if readers.iter().any(|table| table.has_route) {
@@ -84,6 +91,14 @@ pub fn group_by_cause(letters: Vec<DeadLetter>) -> Vec<LetterGroup> {
     groups
 }
 
+/// The table of that name, and those of `topics` that the settings lead to it. None if there are none.
+fn awaited_table(config: &Config, text: &str, topics: &BTreeSet<Arc<str>>) -> Option<(TableName, BTreeSet<String>)> {
+    let name = TableName::parse(text).ok()?;
+    let own = topics.iter().filter(|topic| config.tables_fed_by(topic).contains(&name));
+    let own: BTreeSet<String> = own.map(ToString::to_string).collect();
+    (!own.is_empty()).then_some((name, own))
+}
+
 /// The letters of the table that a user has named, or all.
 pub async fn find_letters(
     config: &Config,
@@ -98,9 +113,15 @@ pub async fn find_letters(
     let catalog = catalog::connect(config, Access::Existing).await?;
     let mut letters = read_stored(config, &catalog).await?;
     let Some(text) = table else { return Ok((catalog, None, letters)) };
-    let (main, profile) = find_own_table(config, text).await?;
-    letters.retain(|letter| profile.topics.contains(&*letter.place.0.topic));
-    Ok((catalog, Some(main.name.clone()), letters))
+    let topics: BTreeSet<Arc<str>> = letters.iter().map(|letter| letter.place.0.topic.clone()).collect();
+    let (name, topics) = match find_own_table(config, text).await {
+        Ok((main, profile)) => (main.name.clone(), profile.topics),
+        // A table that has had only bad records does not exist yet.
+        Err(error) if error.kind == ErrorKind::BadSetting => awaited_table(config, text, &topics).ok_or(error)?,
+        Err(error) => return Err(error),
+    };
+    letters.retain(|letter| topics.contains(&*letter.place.0.topic));
+    Ok((catalog, Some(name), letters))
 }
 
 pub async fn list_dead_letters(config: &Config, table: Option<&str>) -> Result<Vec<LetterGroup>> {

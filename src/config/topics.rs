@@ -54,6 +54,13 @@ impl Config {
         tables.unwrap_or_else(|| vec![self.naming.table_for(topic)])
     }
 
+    /// The tables that a run with these settings feeds from the topic, without those that it makes on demand.
+    pub fn tables_fed_by(&self, topic: &str) -> Vec<TableName> {
+        let mut tables = if self.wants(topic) { self.tables_for(topic) } else { Vec::new() };
+        tables.retain(|table| self.routes_table() != Some(table));
+        tables
+    }
+
     /// The first of the topic's tables.
     pub fn table_for(&self, topic: &str) -> TableName {
         self.tables_for(topic).swap_remove(0)

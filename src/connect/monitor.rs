@@ -82,9 +82,20 @@ struct Clients {
 }
 
 impl Monitor {
-    /// Runs until it is dropped.
-    pub async fn watch(&mut self, connector: &Connector, config: &Arc<Config>) {
-        let mut clients = Clients::default();
+    /// Follows the settings through reloads. Runs until it is dropped.
+    pub async fn watch(&mut self, connector: &Connector, first: &Arc<Config>) {
+        let (mut reloads, mut clients) = (connector.controls.reloaded.subscribe(), Clients::default());
+        loop {
+            let config = connector.controls.config().unwrap_or_else(|| first.clone());
+            clients = clients.renewed_for(&config);
+            tokio::select! {
+                _ = reloads.changed() => {}
+                () = self.watch_with(&mut clients, connector, &config) => {}
+            }
+        }
+    }
+
+    async fn watch_with(&mut self, clients: &mut Clients, connector: &Connector, config: &Arc<Config>) {
         loop {
             clients.view.trouble = clients.ask_kafka(config).await.err();
             let trouble = clients.ask_catalog(config).await.err();
@@ -93,7 +104,7 @@ impl Monitor {
             self.trends.retain(|name, _| clients.view.trouble.is_some() || clients.tables.contains_key(name));
             let digests = clients.tables.iter().filter_map(|(name, seen)| Some((name, seen.digest.as_ref()?)));
             let mut tables: Vec<ObservedTable> =
-                digests.map(|(name, digest)| self.sample(name, digest, &clients, config)).collect();
+                digests.map(|(name, digest)| self.sample(name, digest, clients, config)).collect();
             let missing = missing_topics(config, &clients.view);
             if connector.desired().target == Target::Running {
                 for table in &mut tables {
@@ -137,6 +148,15 @@ fn round(config: &Config) -> Duration {
 }
 
 impl Clients {
+    /// Keeps only the tables whose topics were deleted and are still wanted, since nothing else leads to them.
+    fn renewed_for(mut self, config: &Config) -> Self {
+        let is_kept = |own: &Digest| {
+            self.view.partitions(&own.topics).next().is_none() && own.topics.iter().any(|topic| config.wants(topic))
+        };
+        self.tables.retain(|_, seen| seen.digest.as_ref().is_some_and(is_kept));
+        Self { tables: self.tables, staleness: self.staleness.without_reader(), ..Self::default() }
+    }
+
     async fn ask_kafka(&mut self, config: &Arc<Config>) -> Result<()> {
         let cluster = match self.cluster.clone() {
             Some(cluster) => cluster,

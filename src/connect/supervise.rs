@@ -42,7 +42,7 @@ pub async fn keep_running(
         let outcome = tokio::select! {
             biased;
             outcome = run_as_desired(connector, &config, desired.target, ending, &superseded) => outcome,
-            () = watch_tables(&mut monitor, connector, &config) => Ok(()),
+            () = monitor.watch(connector, &config), if connector.is_monitored => Ok(()),
         };
         if connector.ended.is_cancelled() || !superseded.is_cancelled() {
             return outcome;
@@ -62,7 +62,7 @@ fn idle_phase(target: Target) -> Option<Phase> {
 
 fn requested_change(before: &DesiredState, now: &DesiredState) -> &'static str {
     match now.target {
-        _ if before.properties != now.properties => "take a new configuration",
+        _ if before.target == now.target && before.properties != now.properties => "take a new configuration",
         Target::Paused => "pause",
         Target::Stopped => "stop",
         Target::Running if before.target == Target::Running => "restart",
@@ -103,19 +103,4 @@ async fn run_as_desired(
         superseded.cancelled().await;
     }
     outcome
-}
-
-/// Has the monitor follow the settings through reloads. Runs until it is dropped.
-async fn watch_tables(monitor: &mut Monitor, connector: &Connector, first: &Arc<Config>) {
-    if !connector.is_monitored {
-        return std::future::pending().await;
-    }
-    let mut reloads = connector.controls.reloaded.subscribe();
-    loop {
-        let config = connector.controls.config().unwrap_or_else(|| first.clone());
-        tokio::select! {
-            _ = reloads.changed() => {}
-            () = monitor.watch(connector, &config) => {}
-        }
-    }
 }

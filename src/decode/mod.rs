@@ -127,6 +127,12 @@ impl Decoder {
         framer.registered.learn(request.id, schema);
     }
 
+    /// The next record that names such a schema has the registry asked again.
+    pub fn forget_missing_schemas(&mut self) {
+        self.keys.registered.forget_missing();
+        self.values.registered.forget_missing();
+    }
+
     /// Whether the topic is one of Debezium's own, which never becomes a table.
     pub fn is_control(&self) -> bool {
         self.is_control

@@ -52,10 +52,14 @@ impl Registered {
         };
         // Corrupt records can name any number of ids, so few failed look-ups are kept.
         if self.0.values().filter(|known| known.is_err()).count() > 64 {
-            self.0.retain(|_, known| known.is_ok());
+            self.forget_missing();
         }
         let misses = self.0.get(&id).and_then(|known| known.as_ref().err()).map_or(0, |(_, misses)| *misses);
         self.0.insert(id, compiled.map_err(|cause| (cause, misses)));
+    }
+
+    pub fn forget_missing(&mut self) {
+        self.0.retain(|_, known| known.is_ok());
     }
 
     pub fn open<'a>(&mut self, frame: Frame<'a>, side: Side) -> Decoded<Message<'a>> {

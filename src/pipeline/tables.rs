@@ -274,8 +274,13 @@ impl Tables<'_> {
         };
         self.clients = clients_of(ingest, &config);
         let (view, process) = (self.process.view(), &mut self.process);
+        let mut removed = BTreeSet::from_iter(process.router.tables());
         process.router.reroute(&config);
         process.router.add(&config, view.topics.keys().filter(|topic| config.wants(topic)), Vec::new());
+        removed.retain(|name| process.router.topics_of(name).is_empty());
+        if let Some(controls) = self.controls {
+            controls.paused.send_modify(|paused| paused.retain(|name| !removed.contains(name)));
+        }
         process.source.select_topics(config.clone());
         process.config = config;
         self.has_reloaded = true;

@@ -1,5 +1,6 @@
 //! All tables' statuses, from the catalog, Kafka and the workers' reports.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +38,9 @@ pub struct Overview {
     unread: Option<Error>,
     #[serde(skip)]
     topics_without_table: Vec<String>,
+    /// The tables that the settings no longer feed, and that no worker reports.
+    #[serde(skip)]
+    given_up: BTreeSet<String>,
 }
 
 impl Overview {
@@ -51,7 +55,7 @@ impl Overview {
         }
     }
 
-    /// Fails unless every table is known to be no staler than `limit`.
+    /// Fails unless every table that is still fed is known to be no staler than `limit`.
     pub fn check_staleness(&self, limit: Duration) -> Result<()> {
         let mut stale: Vec<String> =
             self.not_created.iter().map(|own| format!("{} (not created)", own.table)).collect();
@@ -62,7 +66,7 @@ impl Overview {
                 stale.push(format!("{table} (it lacks changes of a transaction)"));
             }
         }
-        for table in &self.tables {
+        for table in self.tables.iter().filter(|table| !self.given_up.contains(&table.name)) {
             match table.staleness_seconds {
                 Some(seconds) if seconds <= limit.as_secs() => {}
                 Some(seconds) => stale.push(format!("{} ({seconds} s)", table.name)),
@@ -76,8 +80,8 @@ impl Overview {
                 stale.join(", ")
             )));
         }
-        if self.tables.is_empty() {
-            return Err(Error::stop("there are no tables, so none is known to be fresh"));
+        if self.tables.len() == self.given_up.len() {
+            return Err(Error::stop("there are no tables that these settings feed, so none is known to be fresh"));
         }
         Ok(())
     }
@@ -163,7 +167,11 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
         }
     }
     without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
+    let is_given_up = |table: &&TableStatus| {
+        config.has_topics() && table.state.is_none() && !table.topics.iter().any(|topic| config.wants(topic))
+    };
     Ok(Overview {
+        given_up: statuses.iter().filter(is_given_up).map(|table| table.name.clone()).collect(),
         tables: statuses,
         not_created: without_table,
         unloadable,
@@ -199,6 +207,7 @@ mod tests {
             transactions: vec![group],
             unread: None,
             topics_without_table: Vec::new(),
+            given_up: BTreeSet::new(),
         };
         overview.check_staleness(Duration::from_secs(60)).unwrap_err().to_string()
     }

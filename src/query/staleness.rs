@@ -44,6 +44,11 @@ impl Staleness {
         self.complete_ms.get(table).map(|ms| clock::now_ms().saturating_sub(*ms).max(0).unsigned_abs() / 1000)
     }
 
+    /// Keeps only the measurements, for other settings.
+    pub fn without_reader(self) -> Self {
+        Self { complete_ms: self.complete_ms, ..Self::default() }
+    }
+
     /// `patience` is for the schema registry. After an error, some tables may be measured all the same.
     pub async fn measure(
         &mut self,
@@ -54,7 +59,9 @@ impl Staleness {
     ) -> Result<()> {
         let mut all = Vec::new();
         for digest in digests {
-            for topic in &digest.topics {
+            // A table remembers the topics that were taken out of its settings.
+            let is_fed = digest.topics.iter().any(|topic| config.wants(topic));
+            for topic in digest.topics.iter().filter(|topic| !is_fed || config.wants(topic)) {
                 let offsets = digest.stored.offsets.iter().filter(|(at, _)| at.topic == *topic).collect();
                 all.push(Progress { table: digest.stored.name.clone(), topic: topic.clone(), offsets });
             }

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import signal
 import threading
+import time
 
 import pytest
 
@@ -12,6 +13,7 @@ from bed import readers
 from bed.api import sink_config
 from bed.jobs.feed import Feed, follow
 from bed.jobs.sink import DEAD_LETTERS
+from bed.jobs.troubles import delete_topic
 from bed.sources.orders import Encoder, assert_same_rows
 from bed.stream.debezium import Table
 from bed.stream.dump import wire
@@ -157,6 +159,8 @@ def test_a_removed_table_stays_as_it_is_and_goes_on_when_it_is_back(kafka, frazi
         feed.send(feed.orders.snapshot(20))
         feed.wait_for_table(worker.process)
 
+    # A pause does not outlive its table.
+    worker.call("PUT", f"/tables/{removed.table}/pause")
     reload(worker, frazil, kafka={"topics": [kept.topic]})
     worker.process.wait_until(lambda: [own["name"] for own in connector(worker)["tables"]] == [kept.table], "its end")
     before = removed.ends()
@@ -168,6 +172,44 @@ def test_a_removed_table_stays_as_it_is_and_goes_on_when_it_is_back(kafka, frazi
     reload(worker, frazil, kafka={"topics": [feed.topic for feed in feeds]})
     removed.wait_for_table(worker.process)
     assert_equals_source(frazil, removed)
+
+
+@pytest.mark.full
+def test_the_log_tells_truly_of_a_topic_that_is_added_back_and_of_a_pause(kafka, frazil, start):
+    table, topics = "shop.both", []
+    for feed in (Feed(kafka, frazil), Feed(kafka, frazil)):
+        feed.send(feed.orders.snapshot(5))
+        topics.append(feed.topic)
+    frazil.configure(kafka={"topics": topics[:1]}, tables={table: {"topics": topics, "mode": "append"}})
+    worker = start("run")
+    worker.process.wait_until(lambda: frazil.offsets(table, feed.topic) == feed.ends(), "the table")
+
+    reload(worker, frazil, tables={table: {"topics": topics[:1]}})
+    worker.process.wait_until(lambda: ENDED in worker.process.output(), "its end")
+    feed.change(5)
+    reload(worker, frazil, tables={table: {"topics": topics}})
+    worker.process.wait_until(lambda: frazil.offsets(table, feed.topic) == feed.ends(), "the second topic")
+    assert "was deleted" not in worker.process.output()
+
+    reload(worker, frazil, tables={table: {"topics": topics[:1]}})
+    worker.call("PUT", f"/connectors/{feed.group}/pause")
+    worker.process.wait_until(lambda: "was told to" in worker.process.output(), "the pause")
+    assert "was told to pause" in worker.process.output()
+
+
+@pytest.mark.full
+def test_a_table_whose_matched_topic_was_deleted_keeps_its_figures_through_a_reload(kafka, feed, frazil, start):
+    del frazil.settings["kafka"]["topics"]
+    frazil.configure(kafka={"topics_regex": f"{feed.group}\\..*"})
+    feed.send(feed.orders.snapshot(5))
+    worker = start("run")
+    worker.wait_for_metric("frazil_table_rows", 5, table=feed.table)
+    delete_topic(kafka, feed.topic)
+    worker.process.wait_until(lambda: connector(worker)["missing_topics"], "the page to miss the topic")
+
+    reload(worker, frazil, commit={"interval": "400ms"})
+    time.sleep(3)
+    assert [(own["name"], own["rows"]) for own in connector(worker)["tables"]] == [(feed.table, 5)]
 
 
 @pytest.mark.full

@@ -133,6 +133,39 @@ def test_a_quiet_table_is_as_stale_as_its_connector_is_behind_in_another(kafka, 
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("shares_the_table", [False, True])
+def test_a_topic_that_was_taken_out_of_the_settings_makes_nothing_stale(kafka, connector, frazil, shares_the_table):
+    def read(*topics):
+        tables = {connector.table: {"topics": topics, "mode": "append"}} if shares_the_table else {}
+        frazil.configure(kafka={"topics": topics}, tables=tables)
+
+    old = Connector(kafka)
+    old.insert(age=HOUR, sent_ago=HOUR)
+    connector.insert()
+    read(connector.topic, old.topic)
+    frazil.run("--until-idle")
+    frazil.call("status", "--max-staleness", "10m", status=1)
+    read(connector.topic)
+    frazil.call("status", "--max-staleness", "10m")
+
+    frazil.settings.pop("tables")
+    frazil.configure(kafka={"topics": [Connector(kafka).topic]})
+    assert "no tables that these settings feed" in frazil.call("status", "--max-staleness", "9h", status=1).stderr
+
+
+@pytest.mark.full
+def test_a_topic_that_is_made_again_stops_its_table_which_is_not_said_to_work(kafka, connector, frazil):
+    connector.insert()
+    with Worker(frazil, "run") as worker:
+        worker.process.wait_until(lambda: status(frazil, connector).get("offsets"), "the table")
+        delete_topic(kafka, connector.topic)
+        wait_until_it_is_stuck(worker, connector)
+        kafka.create_topic(connector.topic)
+        worker.process.wait_until(lambda: "stopped:" in worker.process.output(), "the table to stop", 30)
+        assert "working again" not in worker.process.output()
+
+
+@pytest.mark.full
 def test_a_listed_topic_whose_records_have_no_table_is_not_fresh(kafka, connector, frazil):
     connector.insert()
     frazil.run("--until-idle")

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::context::IngestContext;
 use super::session::Ingest;
 use crate::change::ChangeBatch;
+use crate::config::DeadLetterTarget;
 use crate::coordinator::{Coordinator, Flushed, Spans};
-use crate::dead_letters::BadRecords;
+use crate::dead_letters::{BadRecords, Place, read_stored};
 use crate::error::{Error, Result};
 use crate::observe::{Activity, Dropped, metrics};
 use crate::pipeline::exclusions::Storing;
@@ -23,6 +24,7 @@ struct Flush {
     found_names: BTreeSet<String>,
     /// Prepared for an earlier flush.
     waiting: Vec<ChangeBatch>,
+    early_letters: usize,
     /// Reading has failed, so to store what came before does not show that the table works.
     precedes_failure: bool,
 }
@@ -43,6 +45,26 @@ impl Flush {
             }
         }
         Ok(())
+    }
+
+    /// How many different ones of these records the spans hold.
+    fn count_passed(&self, places: impl Iterator<Item = Place>) -> usize {
+        let is_passed = |(at, offset): &Place| {
+            self.spans.get(at).is_some_and(|span| (span.from.unwrap_or(0)..span.to.unwrap_or(0)).contains(offset))
+        };
+        places.filter(is_passed).collect::<BTreeSet<_>>().len()
+    }
+
+    /// A command with other settings does not know of a table that is not created yet, and may have removed its letters.
+    /// These batches must then not create it, since its offsets would be past changes that it lacks.
+    async fn would_pass_removed_letters(&self, batches: &[ChangeBatch]) -> Result<bool> {
+        let config = &self.context.run.process.config;
+        let is_table = matches!(config.dead_letter_target, DeadLetterTarget::Table(_));
+        if !is_table || self.coordinator.plan(batches).await?.is_none() {
+            return Ok(false);
+        }
+        let stored = read_stored(config, &self.context.services.catalog).await?;
+        Ok(self.count_passed(stored.into_iter().map(|letter| letter.place)) < self.early_letters)
     }
 
     async fn store_dead_letters(&self, bad_records: BadRecords) -> Result<()> {
@@ -76,8 +98,16 @@ impl Flush {
         for (event, cause) in prepared.bad_records {
             bad_records.push_place(&event.at, event.offset, event.timestamp_ms, cause);
         }
+        let has_early_letters = self.coordinator.profile.is_none() && self.early_letters > 0;
+        if self.coordinator.profile.is_none() {
+            self.early_letters +=
+                self.count_passed(bad_records.iter().map(|(record, (at, _))| (at.clone(), record.offset)));
+        }
         self.store_dead_letters(bad_records).await?;
-        let batches = std::mem::take(&mut self.waiting).into_iter().chain(prepared.batches).collect();
+        let batches: Vec<_> = std::mem::take(&mut self.waiting).into_iter().chain(prepared.batches).collect();
+        if has_early_letters && self.would_pass_removed_letters(&batches).await? {
+            return Ok(Flushed::Fenced);
+        }
         let mut flushed = self.coordinator.flush(batches, prepared.losses, &mut self.spans, &self.topic_ids).await?;
         self.coordinator.record_names(std::mem::take(&mut self.found_names)).await?;
         if let (Flushed::Stored(_), Some(target)) = (&flushed, self.coordinator.target_mut()) {
@@ -153,6 +183,7 @@ impl Ingest<'_> {
             found_names,
             precedes_failure: self.refusal.is_some(),
             waiting: std::mem::take(&mut self.waiting),
+            early_letters: self.early_letters,
             context: context.clone(),
             coordinator: self.coordinator.clone(),
             spans: self.spans.clone(),
@@ -170,7 +201,7 @@ impl Ingest<'_> {
                 delivery = self.inbox.receive(), if has_space => self.refusal = self.receive(delivery).await.err(),
             }
         };
-        self.coordinator = flush.coordinator.clone();
+        (self.coordinator, self.early_letters) = (flush.coordinator.clone(), flush.early_letters);
         for (own, stored) in self.spans.values_mut().zip(flush.spans.values()) {
             own.from = stored.from;
         }

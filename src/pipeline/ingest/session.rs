@@ -20,6 +20,8 @@ use crate::source::{Chunk, Delivery, Inbox};
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A run that is meant to end waits this long for other workers to make a table, and then reads their partitions too.
 const WAIT_FOR_OTHERS: Duration = Duration::from_secs(5);
+/// For how long a schema that the registry lacked is taken to be missing, at most.
+const MISS_HOLDS: Duration = Duration::from_secs(1);
 
 pub enum End {
     /// All that was asked for is stored.
@@ -41,6 +43,10 @@ pub struct Ingest<'a> {
     /// Prepared batches that wait until a record shows the table's columns and key.
     pub waiting: Vec<ChangeBatch>,
     pub bad_records: BadRecords,
+    /// How many dead letters it has stored while there was no table.
+    pub early_letters: usize,
+    /// When the decoders last forgot which schemas the registry lacks.
+    pub misses_forgotten: Instant,
     /// Why reading has ended. The spans end at the record that caused it.
     pub refusal: Option<Error>,
     /// The bytes of this table that count against the process's limit.
@@ -82,6 +88,8 @@ impl<'a> Ingest<'a> {
             topic_ids: BTreeMap::new(),
             waiting: Vec::new(),
             bad_records: BadRecords::default(),
+            early_letters: 0,
+            misses_forgotten: Instant::now(),
             refusal: None,
             charged: 0,
             reads_all: false,
@@ -194,30 +202,43 @@ impl<'a> Ingest<'a> {
     }
 
     /// Its topics, and for a worker also the listed ones that it has read before and that were gone at the start.
-    fn expected_topics(&self) -> BTreeSet<Arc<str>> {
-        let (run, mut topics) = (&self.context.run, self.topics.clone());
+    async fn expected_topics(&self) -> BTreeSet<Arc<str>> {
+        let (run, mut gone) = (&self.context.run, BTreeSet::<Arc<str>>::new());
         let earlier = self.coordinator.profile.iter().flat_map(|profile| &profile.topics);
         for topic in earlier.filter(|topic| run.targets.is_none() && !self.topics.contains(topic.as_str())) {
             if run.process.config.listed_topics().contains(topic) {
-                topics.insert(topic.as_str().into());
+                gone.insert(topic.as_str().into());
             }
         }
-        topics
+        // For a moment after a reload, the view lacks the topics that the new settings add.
+        let asked = gone.clone();
+        if !gone.is_empty()
+            && let Ok(now) = run.process.source.current_topics(Arc::new(move |topic| asked.contains(topic))).await
+        {
+            gone.retain(|topic| !now.contains_key(topic));
+        }
+        &self.topics | &gone
     }
 
     /// Follows the group's assignment. Returns false where the table must start again.
     async fn follow_view(&mut self) -> Result<bool> {
         let (process, view) = (&self.context.run.process, self.context.run.process.view());
-        let stall = view.stall(&self.expected_topics()).filter(|_| !self.is_control());
-        match view.trouble.as_ref().or(stall.as_ref()) {
-            Some(cause) => process.states.stuck(&self.context.run.name, Activity::Consume, cause),
-            None => process.states.working(&self.context.run.name, Activity::Consume),
+        let trouble = match &view.trouble {
+            None => view.stall(&self.expected_topics().await).filter(|_| !self.is_control()),
+            trouble => trouble.clone(),
+        };
+        if let Some(cause) = &trouble {
+            process.states.stuck(&self.context.run.name, Activity::Consume, cause);
         }
         for (name, id) in self.topics.iter().filter_map(|name| Some((name, view.topics.get(name)?.id.as_ref()?))) {
             self.topic_ids.entry(name.clone()).or_insert_with(|| id.clone());
         }
         let epoch = self.coordinator.stored()?.epoch;
         self.coordinator.check_log(&*process.source).await?;
+        // This follows the check, since a topic that is back may be another one.
+        if trouble.is_none() {
+            process.states.working(&self.context.run.name, Activity::Consume);
+        }
         if self.context.run.topics() != self.topics || self.coordinator.stored()?.epoch != epoch {
             return self.flush().await.map(|_| false);
         }
@@ -261,6 +282,10 @@ impl<'a> Ingest<'a> {
 
     /// After an error, the spans end at the record that caused it.
     pub async fn decode(&mut self, delivery: &Delivery) -> Result<()> {
+        if self.misses_forgotten.elapsed() >= MISS_HOLDS {
+            self.decoders.values_mut().for_each(Decoder::forget_missing_schemas);
+            self.misses_forgotten = Instant::now();
+        }
         let expects = |at: &TopicPartition, from| self.spans.get(at).is_some_and(|span| span.to == from);
         match delivery {
             Delivery::Chunk(chunk) if expects(&chunk.at, chunk.from) => self.decode_or_share(chunk).await,
