@@ -97,15 +97,17 @@ async fn check_no_second_name(main: &Table, internal: &[Table]) -> Result<()> {
 }
 
 /// Those of its topics that another table has, or may have.
-async fn shared_topics(config: &Config, main: &Table, profile: &Profile) -> Result<BTreeSet<String>> {
+async fn shared_topics(config: &Config, main: &Table, topics: &BTreeSet<String>) -> Result<BTreeSet<String>> {
     let topics_of = async |table: Table, own: Profile| (table.name.clone(), own.topics);
     let (tables, unloadable) = load_all(config, main.catalog(), topics_of).await?;
     let is_shared = |topic: &&String| {
-        !unloadable.is_empty()
+        // A routed record may name a table that does not exist yet.
+        main.settings().shaping.route.is_some()
+            || !unloadable.is_empty()
             || config.tables_fed_by(topic).iter().any(|name| *name != main.name)
             || tables.iter().any(|(name, topics)| *name != main.name && topics.contains(*topic))
     };
-    Ok(profile.topics.iter().filter(is_shared).cloned().collect())
+    Ok(topics.iter().filter(is_shared).cloned().collect())
 }
 
 fn remade_from(config: &Config, name: &TableName, profile: &Profile) -> Option<String> {
@@ -128,7 +130,8 @@ pub async fn plan_drop(config: &Config, text: &str) -> Result<DropPlan> {
         main.check_owner().await.map_err(|error| error.at(format_args!("table {name}")))?;
     }
     check_no_worker(config, &name)?;
-    let (internal, shared_topics) = (internal_tables(&main).await?, shared_topics(config, &main, &profile).await?);
+    let (internal, shared_topics) =
+        (internal_tables(&main).await?, shared_topics(config, &main, &profile.topics).await?);
     check_no_second_name(&main, &internal).await?;
     Ok(DropPlan {
         own_topics: &profile.topics - &shared_topics,
@@ -197,6 +200,7 @@ pub async fn drop_table(config: &Arc<Config>, plan: &mut DropPlan) -> Result<()>
     // The user may have taken long to answer.
     check_no_worker(config, &name)?;
     check_unchanged(plan).await?;
+    plan.own_topics = &plan.own_topics - &shared_topics(config, &plan.main, &plan.own_topics).await?;
     if !remove::has_begun(&plan.main) {
         for table in &mut plan.internal {
             let name = table.name.clone();

@@ -10,7 +10,7 @@ use crate::dead_letters::{DeadLetter, Failures, Place, read_stored, remove_store
 use crate::error::{Error, ErrorKind, Result};
 use crate::query::{find_own_table, load_all};
 use crate::table::Table;
-use crate::table::profile::Profile;
+use crate::table::profile::{LETTERS_EPOCH, Profile};
 
 /// A table is made from its first good record, and until then each start reads its topics from their beginning.
 const READ_AGAIN: &str = "start the sink, or pause and resume the table, so that it reads the topic again; then replay";
@@ -75,7 +75,7 @@ pub struct LetterGroup {
 /// The largest group comes first.
 pub fn group_by_cause(letters: Vec<DeadLetter>) -> Vec<LetterGroup> {
     let mut groups = BTreeMap::new();
-    for DeadLetter { place: (at, offset), cause } in letters {
+    for DeadLetter { place: (at, offset), cause, .. } in letters {
         let group = groups.entry((at.topic.clone(), cause.clone())).or_insert_with(|| LetterGroup {
             topic: at.topic.clone(),
             cause,
@@ -132,7 +132,7 @@ pub async fn list_dead_letters(config: &Config, table: Option<&str>) -> Result<V
 /// still needs them.
 pub async fn remove_rebuilt(
     config: &Config,
-    main: &Table,
+    main: &mut Table,
     (from, until): (&Offsets, &Offsets),
     failures: &Failures,
 ) -> Result<()> {
@@ -144,6 +144,9 @@ pub async fn remove_rebuilt(
     if !places.is_empty() {
         let readers = Readers::load(config, main.catalog()).await?;
         places.retain(|(at, _)| readers.why_it_stays(&at.topic, |name| *name == main.name).is_none());
+    }
+    if !places.is_empty() {
+        main.set_properties([(LETTERS_EPOCH.to_owned(), main.state()?.epoch.to_string())].into()).await?;
     }
     remove_stored(config, main.catalog(), &places).await
 }

@@ -10,7 +10,7 @@ use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
 use super::forget::{check_can_forget, forget_unmasked};
 use super::letters::remove_rebuilt;
 use super::refold::Refold;
-use super::swap::{Swap, key_property, write_rows};
+use super::swap::{Swap, epoch_of, key_property, write_rows};
 use super::target::find_table_to_rewrite;
 use crate::change::{Cause, Offsets};
 use crate::config::{Config, Mode, Rules};
@@ -58,6 +58,8 @@ pub struct Rebuilding {
     pub outdated: Vec<String>,
     /// The table's at the start. An erasure raises it.
     generation: u32,
+    /// The table's at the start.
+    epoch: u32,
     pub dead_letters: Option<DeadLetters>,
     /// The bad records that the fold has met.
     pub failures: Failures,
@@ -83,7 +85,17 @@ impl Rebuilding {
             check_can_forget(&main).map_err(|error| error.at(format_args!("{} is unchanged", main.name)))?;
         }
         let (exclusions, failures) = (exclusions.properties, Failures::new());
-        Ok(Self { main, profile, rules, exclusions, outdated, generation, dead_letters, failures })
+        Ok(Self {
+            epoch: epoch_of(&main),
+            main,
+            profile,
+            rules,
+            exclusions,
+            outdated,
+            generation,
+            dead_letters,
+            failures,
+        })
     }
 
     /// The copy follows the rules of the start. It could bring back a column that has been purged since.
@@ -122,9 +134,10 @@ impl Rebuilding {
             state: Self::state_of(copy, view).await?,
             written_with: vec![self.main.schema().clone()],
             properties: HashMap::from_iter(key_property(copy).map(|key| (profile::KEY.to_owned(), key.clone()))),
-            planned_in: None,
+            planned_in: self.epoch,
+            is_of_shards: false,
             has_whole_history,
-            may_go_back: true,
+            is_replay: false,
         })
     }
 
@@ -226,10 +239,10 @@ pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Res
     };
     let swap = own.swap_for(config, &copy, &view).await?;
     let (until, failures) = (swap.state.offsets.clone(), std::mem::take(&mut own.failures));
-    let (table, rows) = own.commit(config, swap).await?;
+    let (mut table, rows) = own.commit(config, swap).await?;
     // Where no loss was accepted, a snapshot has replaced the changes that Kafka no longer has.
     let from = if request.accept_loss { view.all_starts() } else { Offsets::default() };
-    let removed = remove_rebuilt(config, &table, (&from, &until), &failures).await;
+    let removed = remove_rebuilt(config, &mut table, (&from, &until), &failures).await;
     removed.map_err(|error| error.at(format_args!("{} is rebuilt, but its dead letters all stay", table.name)))?;
     Ok(Rebuilt { table, rows, bad_records: failures.len() })
 }

@@ -224,16 +224,16 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<Rebuilt> {
         State { topic_ids: plan.topic_ids, ..merged(stored.parts.values().map(|own| own.state.clone()), &plan.cut) };
     // A running sink may change the key before the commit, which must then restore the one that the shards folded by.
     let properties = HashMap::from_iter(key_property(main).map(|key| (profile::KEY.to_owned(), key.clone())));
-    let planned_in = Some(plan.epoch);
     let swap = Swap {
         files,
         state,
         written_with,
         schema: None,
         properties,
-        planned_in,
+        planned_in: plan.epoch,
+        is_of_shards: true,
         has_whole_history: false,
-        may_go_back: true,
+        is_replay: false,
     };
     let (table, rows) = own.commit(config, swap).await?;
     // The table's new epoch has ended the plan already, and what is left of it is orphans.

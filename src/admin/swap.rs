@@ -132,13 +132,14 @@ pub struct Swap {
     /// One that takes effect with the files. It was made from the first of `written_with`.
     pub schema: Option<Schema>,
     pub properties: HashMap<String, String>,
-    /// The epoch that the table must still have. Another process may commit the files of shards too, and only one must.
-    /// A replay must not undo another, whose letters are gone by now.
-    pub planned_in: Option<u32>,
+    /// The epoch that the table must still have. It must not undo a replay, whose letters are gone by now.
+    pub planned_in: u32,
+    /// Whether the files are those of shards, which another process may commit too.
+    pub is_of_shards: bool,
     /// Whether the rows are a fold of all that the table's topics ever had.
     pub has_whole_history: bool,
-    /// Whether it may take the table back to earlier offsets, from which a running sink then catches up.
-    pub may_go_back: bool,
+    /// A replay may not take the table back to earlier offsets. After a rebuild a running sink catches up from there.
+    pub is_replay: bool,
 }
 
 #[async_trait]
@@ -148,16 +149,20 @@ impl Writer for Swap {
         if has_moved_on || !self.written_with.iter().all(|schema| main.has_fields_of(schema)) {
             return Err(columns_changed());
         }
-        if self.planned_in.is_some_and(|epoch| epoch != epoch_of(main)) {
-            return Err(Error::stop("another rebuild has finished meanwhile"));
+        if self.planned_in != epoch_of(main) {
+            return Err(Error::stop("another rebuild or a replay has finished meanwhile; run the command again"));
         }
-        if !self.may_go_back {
+        if self.is_replay {
             check_not_past(main, &self.state.offsets)?;
         }
         let epoch = next_epoch(main).await?;
         let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
         let mut properties = self.properties.clone();
         properties.extend(whole_epoch_property(main, epoch, self.has_whole_history));
+        // After a rollback the property is ahead of the table, which a rebuild mends.
+        if self.is_replay || main.property::<u32>(profile::LETTERS_EPOCH) > Some(epoch) {
+            properties.insert(profile::LETTERS_EPOCH.to_owned(), epoch.to_string());
+        }
         let removed = main.contents().await?.files().cloned().collect();
         Ok(Some(
             Edit {
@@ -174,6 +179,6 @@ impl Writer for Swap {
 
     /// The shards' files stay if this fails, since another process may have committed them, or may yet.
     fn files(&self) -> Vec<&NewFile> {
-        self.files.iter().filter(|_| self.planned_in.is_none()).collect()
+        self.files.iter().filter(|_| !self.is_of_shards).collect()
     }
 }

@@ -23,11 +23,26 @@ use self::table::append;
 use self::topic::produce;
 use crate::catalog::Catalog;
 use crate::config::{Config, DeadLetterTarget, TableName, TableSettings};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::source::{Context, KafkaClient};
+use crate::table::{Table, profile};
 
 /// Records whose changes a table lacks, each with the cause.
 pub type Failures = BTreeMap<Place, String>;
+
+/// Fails for a table that has gone back to before a replay or a rebuild which removed letters. Its offsets may be past
+/// those records, so nothing would bring their changes again.
+pub fn check_has_removed_letters(main: &Table) -> Result<()> {
+    let Some(epoch) = main.property::<u32>(profile::LETTERS_EPOCH) else { return Ok(()) };
+    if main.state()?.epoch >= epoch {
+        return Ok(());
+    }
+    Err(Error::stop(format!(
+        "it was rolled back to before a replay of dead letters, or that ran on another branch, so it may lack their \
+         changes; roll it forward, or run `frazil rebuild`, or remove the table property {} to do without them",
+        profile::LETTERS_EPOCH
+    )))
+}
 
 pub struct DeadLetters {
     destination: Destination,

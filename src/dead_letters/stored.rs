@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
-use arrow::datatypes::{Int32Type, Int64Type};
+use arrow::datatypes::{Int32Type, Int64Type, TimestampMicrosecondType};
 
 use crate::catalog::Catalog;
 use crate::change::{Column, Offset, TopicPartition};
@@ -18,19 +18,22 @@ pub type Place = (TopicPartition, Offset);
 
 pub struct DeadLetter {
     pub place: Place,
+    /// The record's. It tells the letter from a record at its place in a recreated topic.
+    pub timestamp_ms: Option<i64>,
     /// None once a purge or an erasure has blanked it.
     pub cause: Option<String>,
 }
 
-const READ_COLUMNS: [&str; 4] = ["topic", "partition", "offset", "cause"];
+const READ_COLUMNS: [&str; 5] = ["topic", "partition", "offset", "timestamp", "cause"];
 
 pub fn letters_in(columns: &[Column], arrays: &[ArrayRef]) -> Result<Vec<DeadLetter>> {
-    let [topics, partitions, offsets, causes] =
+    let [topics, partitions, offsets, times, causes] =
         READ_COLUMNS.map(|name| columns.iter().position(|column| column.name == name).and_then(|at| arrays.get(at)));
-    let (Some(topics), Some(partitions), Some(offsets), Some(causes)) = (
+    let (Some(topics), Some(partitions), Some(offsets), Some(times), Some(causes)) = (
         topics.and_then(|array| array.as_string_opt::<i32>()),
         partitions.and_then(|array| array.as_primitive_opt::<Int32Type>()),
         offsets.and_then(|array| array.as_primitive_opt::<Int64Type>()),
+        times.and_then(|array| array.as_primitive_opt::<TimestampMicrosecondType>()),
         causes.and_then(|array| array.as_string_opt::<i32>()),
     ) else {
         return Err(Error::bad_setting(
@@ -39,6 +42,7 @@ pub fn letters_in(columns: &[Column], arrays: &[ArrayRef]) -> Result<Vec<DeadLet
     };
     let letter = |row: usize| DeadLetter {
         place: (TopicPartition::new(topics.value(row), partitions.value(row)), offsets.value(row)),
+        timestamp_ms: times.is_valid(row).then(|| times.value(row) / 1000),
         cause: causes.is_valid(row).then(|| causes.value(row).to_owned()),
     };
     Ok((0..topics.len()).map(letter).collect())

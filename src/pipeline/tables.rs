@@ -277,7 +277,12 @@ impl Tables<'_> {
         let mut removed = BTreeSet::from_iter(process.router.tables());
         process.router.reroute(&config);
         process.router.add(&config, view.topics.keys().filter(|topic| config.wants(topic)), Vec::new());
-        removed.retain(|name| process.router.topics_of(name).is_empty());
+        // The view still lacks the topics that these settings add.
+        let listed: BTreeSet<TableName> =
+            config.listed_topics().iter().flat_map(|topic| config.tables_for(topic)).collect();
+        let has_pattern = |name: &TableName| config.settings_of(name).topics_regex.is_some();
+        removed
+            .retain(|name| process.router.topics_of(name).is_empty() && !listed.contains(name) && !has_pattern(name));
         if let Some(controls) = self.controls {
             controls.paused.send_modify(|paused| paused.retain(|name| !removed.contains(name)));
         }

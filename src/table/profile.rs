@@ -40,6 +40,8 @@ pub const TRANSLATED_VERSION: &str = "frazil.translated-version";
 pub const DROPPING: &str = "frazil.dropping";
 /// On a changelog: when its main table was first found to be gone.
 pub const MISSED: &str = "frazil.table-missed-ms";
+/// The epoch from which the table has the changes of dead letters that are gone.
+pub const LETTERS_EPOCH: &str = "frazil.letters-epoch";
 /// See [`super::Table::generation`].
 pub const GENERATION: &str = "frazil.generation";
 

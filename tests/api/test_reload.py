@@ -175,6 +175,19 @@ def test_a_removed_table_stays_as_it_is_and_goes_on_when_it_is_back(kafka, frazi
 
 
 @pytest.mark.full
+def test_a_paused_table_stays_so_when_it_gets_another_topic(kafka, feed, frazil, start):
+    table, other = "shop.paused", kafka.create_topic(f"{feed.topic}2")
+    frazil.configure(kafka={"topics": []}, tables={table: {"topics": [feed.topic], "mode": "append"}})
+    feed.send(feed.orders.snapshot(5))
+    worker = start("run")
+    worker.process.wait_until(lambda: frazil.offsets(table, feed.topic), "the table")
+    worker.call("PUT", f"/tables/{table}/pause")
+    wait_for_state(worker, table, "paused")
+    reload(worker, frazil, tables={table: {"topics": [other]}})
+    worker.process.wait_until(lambda: worker.process.output().count("is paused") == 2, "the pause to hold", 20)
+
+
+@pytest.mark.full
 def test_the_log_tells_truly_of_a_topic_that_is_added_back_and_of_a_pause(kafka, frazil, start):
     table, topics = "shop.both", []
     for feed in (Feed(kafka, frazil), Feed(kafka, frazil)):

@@ -106,6 +106,62 @@ def test_letters_land_in_a_topic_without_its_start_and_never_over_newer_changes(
     assert sink.column("v") == {1: "letter", 2: "newer", 5: "old", 6: "later"}
 
 
+@pytest.mark.parametrize("way", ["in place", "rebuild"])
+@pytest.mark.parametrize(
+    "remedy", ["roll forward", *(pytest.param(own, marks=pytest.mark.full) for own in ("rebuild", "give up"))]
+)
+def test_a_rollback_to_before_letters_came_back_stops_the_table(sink, source, set_aside, way, remedy):
+    table = Stored(sink.frazil, ITEMS)
+    sink.feed(source.read("last", id=1, v="old"))
+    before = None
+    for id in (2, 3):
+        set_aside(source.insert(id=id, v="letter"))
+        before = before or table.current()["snapshot-id"]
+        replay(sink) if way == "in place" else rebuild(sink)
+    assert not letters(sink)
+    after = table.current()["snapshot-id"]
+    table.roll_back(before)
+    assert_mentions(sink.feed(source.insert(id=4, v="new"), status=1), "rolled back to before a replay")
+
+    if remedy == "roll forward":
+        table.roll_back(after)
+    elif remedy == "rebuild":
+        rebuild(sink)
+    else:
+        with table.editing() as metadata:
+            del metadata["properties"]["frazil.letters-epoch"]
+    sink.feed()
+    assert list(sink.column("v")) == ([1, 3, 4] if remedy == "give up" else [1, 2, 3, 4])
+
+
+@pytest.mark.full
+def test_a_branch_that_lacks_the_replay_of_another_stops(sink, source, set_aside):
+    sink.feed(source.insert(id=1, v="old"))
+    set_aside(source.insert(id=2, v="letter"))
+    sink.set(branch="audit")
+    sink.feed(source.insert(id=3, v="new"))
+    replay(sink)
+    sink.set(branch="main")
+    assert_mentions(sink.feed(status=1), "on another branch")
+
+
+@pytest.mark.full
+def test_a_rebuild_does_not_undo_a_replay_that_ran_meanwhile(sink, source, set_aside, lacking):
+    sink.feed(source.read("last", id=1, v="old"))
+    before = sink.dump.read_bytes()
+    set_aside(source.insert(id=2, v="letter"))
+    pipe = sink.dump.with_name("pipe")
+    os.mkfifo(pipe)
+    with start(sink.frazil, "rebuild", ITEMS, "--from-file", pipe) as process:
+        # The rebuild opens its input after it has loaded the table.
+        with pipe.open("wb") as records:
+            replay(sink)
+            records.write(before)
+        assert process.popen.wait(60) == 1, process.output()
+        assert_mentions(process.output(), "a replay has finished meanwhile")
+    assert sink.column("v") == {1: "old", 2: "letter"}
+
+
 def test_a_late_event_still_loses_after_a_replay(sink, source, set_aside):
     late = source.update(id=1, v="late", partition=1)
     sink.feed(source.update(id=1, v="newer"))

@@ -89,7 +89,8 @@ impl Expired<'_> {
         let folded = stored_state::expand(&copy, copy.state()?).await?;
         patch::check_folds(main, &self.base.state, &copy, &folded)?;
         let memory = self.base.state.fold.values().next().cloned().unwrap_or_default();
-        let patch = patch::plan(&copy, key, &memory, &Offsets::default(), &wanted, left).await?;
+        // These records are the letters' own, so their timestamps need no check.
+        let patch = patch::plan(&copy, key, &memory, &Offsets::default(), &wanted, &Default::default(), left).await?;
         let mut new = Replacements::new(copy, &folded, key, patch).await?;
         let keys: HashSet<Key> = new.keys.keys().copied().collect();
         let identity = identity(&main.columns()?, key, main.settings());

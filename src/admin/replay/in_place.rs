@@ -22,6 +22,7 @@ use crate::materialize::{Identity, effective_format, identity};
 use crate::observe::TableStates;
 use crate::retry::Retries;
 use crate::stored_state::positions;
+use crate::table::profile::LETTERS_EPOCH;
 use crate::table::state::State;
 use crate::table::{Edit, Entry, FileReader, LiveRows, Selection, Table, TableWriter, rewrite};
 use crate::{changelog, stored_state};
@@ -286,6 +287,7 @@ pub async fn replace_rows(
         let mut edit = attempts.write(&own).await?;
         edit.state = stored_state::bound(&own.main, state).await?;
         edit.properties.extend(whole_epoch_property(&own.main, epoch, base.has_whole_history));
+        edit.properties.insert(LETTERS_EPOCH.to_owned(), epoch.to_string());
         if own.main.commit_on_head(edit).await?.is_some() {
             break;
         }

@@ -25,7 +25,7 @@ use super::refold::Refold;
 use super::swap::{Swap, check_not_past};
 use crate::change::{Key, Offsets};
 use crate::config::{Config, TableName};
-use crate::dead_letters::{DeadLetter, Failures, Place, read_stored, remove_stored};
+use crate::dead_letters::{DeadLetter, Failures, Place, check_has_removed_letters, read_stored, remove_stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::materialize::identity;
 use crate::source::{Input, View};
@@ -65,6 +65,7 @@ struct Replay<'a> {
     request: RebuildRequest<'a>,
     /// The letters of its topics, as they were after the table's offsets were read.
     letters: BTreeSet<Place>,
+    times: patch::LetterTimes,
 }
 
 impl Replay<'_> {
@@ -80,9 +81,12 @@ impl Replay<'_> {
     }
 
     fn past_the_cut(&self) -> Failures {
-        let why = "the table has not reached it yet; run the sink, and replay again";
+        let why = format!(
+            "table {} has not reached it yet; run the sink, or drop a table that is given up, and replay again",
+            self.own.main.name
+        );
         let unreached = self.letters.iter().filter(|(at, offset)| !self.base.cut.passed(at, *offset));
-        unreached.map(|place| (place.clone(), why.to_owned())).collect()
+        unreached.map(|place| (place.clone(), why.clone())).collect()
     }
 
     /// The rows that a fold from `starts` has for the letters from there on. Adds those that it does not decide to `left`.
@@ -92,7 +96,7 @@ impl Replay<'_> {
         let mut wanted = self.letters.clone();
         wanted.retain(|place| !left.contains_key(place) && !starts.passed(&place.0, place.1));
         let memory = self.base.state.fold.values().next().cloned().unwrap_or_default();
-        let patch = patch::plan(copy, key, &memory, starts, &wanted, left).await?;
+        let patch = patch::plan(copy, key, &memory, starts, &wanted, &self.times, left).await?;
         Replacements::new(copy.clone(), &folded, key, patch).await
     }
 
@@ -133,7 +137,7 @@ impl Replay<'_> {
         // The changelog is about to start anew. As at a trim, the keys table takes over, so that late events still lose.
         positions::store_of_copy(&self.own.main, &copy, None, self.config.memory_limit / 32).await?;
         let (epoch, swap) = (self.base.state.epoch, self.own.swap_for(self.config, &copy, view).await?);
-        let mut swap = Swap { planned_in: Some(epoch), may_go_back: false, ..swap };
+        let mut swap = Swap { planned_in: epoch, is_replay: true, ..swap };
         (swap.state.positions_epoch, swap.state.point) = (Some(epoch + 1), None);
         swap.state.replayed_epoch = self.base.state.is_unbroken().then_some(epoch + 1);
         Ok((left, Some(self.own.commit(self.config, swap).await?.0)))
@@ -207,6 +211,7 @@ async fn replay_table(
     // The fold stays within what the table has read, so it can find no new letter that would have to be stored.
     own.dead_letters = None;
     let state = own.main.state()?;
+    check_has_removed_letters(&own.main)?;
     if own.main.property::<i64>(profile::ERASING).is_some_and(|first| first > 0) {
         return Err(Error::stop("an erasure has not ended; replay after `frazil erase` has"));
     }
@@ -216,12 +221,11 @@ async fn replay_table(
     let logged = changelog::load(&own.main).await?.map(|log| log.state()).transpose()?;
     let read = logged.filter(|log| changelog::continues(log, &state)).map_or(state.offsets.clone(), |log| log.offsets);
     // Letters are stored before the commit that passes them, so all before `read` are among these.
-    let stored = read_stored(config, own.main.catalog()).await?;
-    let letters: BTreeSet<Place> = stored
-        .into_iter()
-        .map(|letter| letter.place)
-        .filter(|(at, _)| own.profile.topics.contains(&*at.topic))
-        .collect();
+    let (stored, mut times) = (read_stored(config, own.main.catalog()).await?, patch::LetterTimes::new());
+    for letter in stored.into_iter().filter(|letter| own.profile.topics.contains(&*letter.place.0.topic)) {
+        times.entry(letter.place).or_default().extend(letter.timestamp_ms);
+    }
+    let letters: BTreeSet<Place> = times.keys().cloned().collect();
     let mut refold = Refold::new(config, &own.main, &own.profile).await?;
     refold.tolerate_bad_records();
     let (input, view) = refold.open_source(request.dump).await?;
@@ -240,7 +244,7 @@ async fn replay_table(
         RebuildRequest { table: name, dump: request.dump, accept_loss: false, shutdown: request.shutdown.clone() };
     let state = stored_state::expand(&own.main, state).await?;
     let base = Base { table: own.main.clone(), state, cut, has_whole_history: is_whole };
-    let replay = Replay { config, own, base, refold, request, letters: letters.clone() };
+    let replay = Replay { config, own, base, refold, request, letters: letters.clone(), times };
     let (left, changed) = match is_whole {
         true => replay.fold_all(input, &view).await?,
         false => replay.fold_end(input, &view, &read).await?,
@@ -258,6 +262,11 @@ pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -
         if own.is_empty() {
             continue;
         }
+        // The topic of a table that the settings have given up may be gone.
+        let is_given_up =
+            only.is_none() && config.has_topics() && !table.topics.iter().any(|topic| config.wants(topic));
+        let is_refusal =
+            |error: &Error| error.kind == ErrorKind::Stop || (is_given_up && error.kind == ErrorKind::BadSetting);
         match replay_table(config, &table.name.to_string(), request).await {
             Ok((mut places, left, changed)) => {
                 places.retain(|place| !left.contains_key(place));
@@ -268,18 +277,20 @@ pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -
                 }
             }
             // One table's refusal must not keep the others' letters back.
-            Err(error) if error.kind == ErrorKind::Stop && !request.shutdown.is_cancelled() => {
+            Err(error) if is_refusal(&error) && !request.shutdown.is_cancelled() => {
                 reasons.extend(own.into_iter().map(|place| (place.clone(), format!("table {}: {error}", table.name))));
             }
             Err(error) => return Err(error.at(format_args!("table {}", table.name))),
         }
     }
+    // A table may have been created meanwhile.
+    let readers = Readers::load(config, &catalog).await?;
     let (mut done, mut left) = (BTreeSet::new(), Vec::new());
-    for DeadLetter { place, .. } in letters {
+    for DeadLetter { place, timestamp_ms, .. } in letters {
         let has_it = |name: &TableName| landed.get(name).is_some_and(|places| places.contains(&place));
         let cause = reasons.get(&place).cloned().or_else(|| readers.why_it_stays(&place.0.topic, has_it));
         if cause.is_some() {
-            left.push(DeadLetter { place, cause });
+            left.push(DeadLetter { place, timestamp_ms, cause });
         } else {
             done.insert(place);
         }

@@ -87,6 +87,9 @@ impl Surroundings<'_> {
     }
 }
 
+/// The timestamps of the letters at each place. There are several only if the topic was recreated.
+pub type LetterTimes = BTreeMap<Place, Vec<i64>>;
+
 #[derive(Default)]
 pub struct Patch {
     /// The keys whose rows are to be the copy's, each with its letters.
@@ -128,6 +131,7 @@ pub async fn plan(
     memory: &FoldMemory,
     starts: &Offsets,
     letters: &BTreeSet<Place>,
+    times: &LetterTimes,
     undecided: &mut Failures,
 ) -> Result<Patch> {
     let (mut around, mut patch) = (Surroundings { memory, starts, firsts: BTreeMap::new() }, Patch::default());
@@ -158,7 +162,10 @@ pub async fn plan(
             let lacks_value = lacking
                 .contains(hash)
                 .then_some("an unchanged TOAST value of its row is gone, or has moved to another key");
-            around.objection(event).or(lacks_value)
+            let is_another =
+                times.get(place).into_iter().flatten().any(|ms| event.timestamp_ms.is_some_and(|own| own != *ms));
+            let is_replaced = is_another.then_some("its topic was recreated, and another record has its offset now");
+            is_replaced.or(around.objection(event)).or(lacks_value)
         });
         if let Some(why) = objection {
             undecided.insert(place.clone(), why.to_owned());

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::context::IngestContext;
 use crate::change::{ChangeBatch, Offset, Record, TopicPartition};
 use crate::coordinator::{Coordinator, Span, Spans};
-use crate::dead_letters::BadRecords;
+use crate::dead_letters::{BadRecords, check_has_removed_letters};
 use crate::decode::{Decoder, Fault};
 use crate::error::{Error, Result};
 use crate::observe::Activity;
@@ -62,6 +62,7 @@ impl<'a> Ingest<'a> {
         let _loading = context.run.wait_for_permit(Activity::Ingest, process.budget.loads.acquire()).await;
         let mut coordinator =
             Coordinator::inspect(&process.config, &context.services.catalog, &context.run.name, &topics).await?;
+        coordinator.main().map(check_has_removed_letters).transpose()?;
         coordinator
             .open(
                 &*process.source,
