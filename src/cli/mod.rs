@@ -62,7 +62,9 @@ pub fn main() -> ExitCode {
         .map_err(Error::stop)
         .and_then(|runtime| {
             let outcome = runtime.block_on(execute(cli));
-            runtime.shutdown_background();
+            // Dropping it would wait for blocked calls. `shutdown_background` detaches threads while they end, and
+            // glibc can then read a freed stack (its bug 19951).
+            std::mem::forget(runtime);
             outcome
         });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
