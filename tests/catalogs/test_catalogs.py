@@ -81,6 +81,27 @@ def test_sql_catalog_on_postgres(shop, on_postgres):
     assert shop.frazil.location(shop.table) == shop.load().metadata_location
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("lock", ["LOCK TABLE iceberg_tables", "SELECT 1 FROM iceberg_tables FOR UPDATE"])
+def test_a_lock_in_a_postgres_catalog_is_named_and_outlasted(shop, on_postgres, postgres, kafka, lock):
+    """The second lock holds up only commits. One that was given up lands when the lock ends."""
+    shop.publish_to(kafka)
+    shop.sync()
+    shop.catalog = on_postgres()
+    with shop.frazil.start() as worker:
+        shop.change()
+        shop.wait_for(worker)
+        with postgres.connect(shop.name) as connection, connection.transaction():
+            connection.execute(lock)
+            shop.change()
+            worker.wait_until(lambda: "SQL catalog has not answered" in worker.output(), "the cause", 120)
+            assert "is stuck" in worker.output()
+        shop.change()
+        shop.wait_for(worker)
+    shop.assert_exact()
+    shop.assert_logged_once()
+
+
 def test_a_copy_of_a_postgres_catalog_does_not_own_the_tables(shop, on_postgres, postgres):
     shop.sync()
     copy = f"{shop.name}_copy"

@@ -19,6 +19,9 @@ use crate::config::{self, Config, TableName};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::{AnyStore, CONCURRENT_FILES, RecentFiles, Store, directory_uri, is_under};
 
+/// Longer than the wait for a connection, which it includes.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(50);
+
 const LAYOUT: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, \
      table_name VARCHAR(255) NOT NULL, metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5), \
@@ -52,6 +55,17 @@ fn failure(error: sqlx::Error) -> Error {
         _ => ErrorKind::Outage,
     };
     Error::new(kind, format!("the SQL catalog: {error}"))
+}
+
+/// A statement that is given up keeps its connection until it ends, so a lock cannot use up the server's. It may still land.
+async fn answer_to<T>(request: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    let seconds = ANSWER_TIMEOUT.as_secs();
+    let silence = |_| {
+        Error::outage(format!(
+            "the SQL catalog has not answered in {seconds} seconds; look for a lock on iceberg_tables"
+        ))
+    };
+    tokio::time::timeout(ANSWER_TIMEOUT, request).await.map_err(silence)?.map_err(failure)
 }
 
 /// What a URL leaves out, the driver takes from PostgreSQL's variables and `.pgpass`, and sends to the server.
@@ -117,11 +131,14 @@ fn database_url(config: &Config, access: Access) -> Result<Option<String>> {
 
 async fn has_column(pool: &AnyPool, column: &str) -> Result<bool> {
     let statement = format!("SELECT {column} FROM iceberg_tables WHERE 1 = 0");
-    let Err(error) = pool.execute(statement.as_str()).await else { return Ok(true) };
-    // No such table or column, in SQLite's and in PostgreSQL's words.
-    let code = error.as_database_error().and_then(|error| error.code());
-    let is_missing = code.is_some_and(|code| ["1", "42P01", "42703"].contains(&&*code));
-    if is_missing { Ok(false) } else { Err(failure(error)) }
+    answer_to(async {
+        let Err(error) = pool.execute(statement.as_str()).await else { return Ok(true) };
+        // No such table or column, in SQLite's and in PostgreSQL's words.
+        let code = error.as_database_error().and_then(|error| error.code());
+        let is_missing = code.is_some_and(|code| ["1", "42P01", "42703"].contains(&&*code));
+        if is_missing { Ok(false) } else { Err(error) }
+    })
+    .await
 }
 
 async fn identity(pool: &AnyPool, config: &Config, url: &str) -> Result<String> {
@@ -154,7 +171,7 @@ impl SqlCatalog {
         let Some(url) = url else { return Ok(catalog) };
         sqlx::any::install_default_drivers();
         // A pool hides why it cannot connect behind its own timeout.
-        drop(<sqlx::AnyConnection as sqlx::Connection>::connect(&url).await.map_err(failure)?);
+        drop(answer_to(<sqlx::AnyConnection as sqlx::Connection>::connect(&url)).await?);
         let connections = if url.starts_with("sqlite") { 1 } else { 4 };
         let pool = AnyPoolOptions::new()
             .max_connections(connections)
@@ -171,7 +188,7 @@ impl SqlCatalog {
             }
             // `iceberg_tables` is created last, so that another process which finds it also finds the rest.
             for statement in LAYOUT.iter().rev() {
-                pool.execute(*statement).await.map_err(failure)?;
+                answer_to(pool.execute(*statement)).await?;
             }
         }
         catalog.identity = identity(&pool, config, &url).await?;
@@ -206,7 +223,7 @@ impl SqlCatalog {
         let tables_only = if self.has_types { "AND (iceberg_type IS NULL OR iceberg_type = 'TABLE')" } else { "" };
         let statement =
             format!("SELECT {columns} FROM iceberg_tables WHERE catalog_name = $1 {condition} {tables_only}");
-        self.query(&statement, values).fetch_all(pool).await.map_err(failure)
+        answer_to(self.query(&statement, values).fetch_all(pool)).await
     }
 
     async fn add_namespace(&self, name: &TableName) -> Result<()> {
@@ -242,7 +259,7 @@ impl SqlCatalog {
             }
             transaction.commit().await.map(Outcome::Committed)
         };
-        match swap_all.await.map_err(failure) {
+        match answer_to(swap_all).await {
             Err(error) if error.kind == ErrorKind::Outage => Ok(Outcome::Unknown(error)),
             outcome => outcome,
         }
@@ -250,7 +267,7 @@ impl SqlCatalog {
 
     async fn change_one_row(&self, statement: &str, values: &[&str]) -> Result<Outcome<()>> {
         let pool = self.pool.as_ref().ok_or_else(|| Error::stop("the SQL catalog does not exist"))?;
-        match self.query(statement, values).execute(pool).await.map_err(failure) {
+        match answer_to(self.query(statement, values).execute(pool)).await {
             Ok(done) if done.rows_affected() == 1 => Ok(Outcome::Committed(())),
             Ok(_) => Ok(Outcome::Conflict),
             Err(error) if error.kind == ErrorKind::Outage => Ok(Outcome::Unknown(error)),
