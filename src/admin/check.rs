@@ -14,6 +14,7 @@ use crate::clock;
 use crate::config::{CatalogKind, Config, Mode, TableName};
 use crate::connect::try_takeover;
 use crate::coordinator::{Coordinator, exclusion, setup, shaping};
+use crate::dead_letters::check_has_removed_letters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pipeline::{ExclusionCheck, Storing, awaited_tables, route_topics};
 use crate::source::{Cluster, DumpSource, Registry, Sampler, Source, Topics, find_topics};
@@ -114,6 +115,7 @@ impl Checker {
         if let Some(main) = coordinator.main() {
             exclusion::examine(main).await?.check(main)?;
             shaping::check(main).await?;
+            check_has_removed_letters(main)?;
         }
         let storing = Storing { name, settings, batches: &batches, seen, checked: coordinator.checked_names() };
         self.exclusions.check(&storing, &self.topics).await?;

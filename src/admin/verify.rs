@@ -14,6 +14,7 @@ use super::refold::{Refold, row_shard};
 use crate::change::{Offsets, Op, RowShard, Shard, TopicPartition};
 use crate::changelog::{self, Projection};
 use crate::config::Config;
+use crate::dead_letters::check_has_removed_letters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::materialize::identity;
 use crate::query::{find_own_table, snapshot_by_id};
@@ -244,9 +245,13 @@ fn at_snapshot(main: Table, log: Option<&Table>, id: i64) -> Result<Table> {
     Ok(main.pinned_to(id))
 }
 
-pub async fn verify_table(config: &Config, request: &VerifyRequest<'_>, findings: Findings) -> Result<()> {
+pub async fn verify_table(config: &Config, request: &VerifyRequest<'_>, mut findings: Findings) -> Result<()> {
     let (mut main, profile) = find_own_table(config, request.table).await?;
     let (log, shard) = (changelog::load(&main).await?, row_shard(request.shard, &main.columns()?, &main, &profile)?);
+    // Its changelog agrees with such a table, so no comparison with that would show it.
+    if let Err(error) = check_has_removed_letters(&main) {
+        findings.claim("the table has the changes of replayed dead letters", &[error.to_string()], 1)?;
+    }
     if let Some(id) = request.snapshot {
         main = at_snapshot(main, log.as_ref(), id)?;
     }

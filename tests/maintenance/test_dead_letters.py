@@ -122,6 +122,8 @@ def test_a_rollback_to_before_letters_came_back_stops_the_table(sink, source, se
     after = table.current()["snapshot-id"]
     table.roll_back(before)
     assert_mentions(sink.feed(source.insert(id=4, v="new"), status=1), "rolled back to before a replay")
+    for command in (("verify", ITEMS), ("check", "--from-file", sink.dump)):
+        assert_mentions(sink.frazil.call(*command, status=1).stdout, "rolled back to before a replay")
 
     if remedy == "roll forward":
         table.roll_back(after)
