@@ -94,9 +94,11 @@ impl ConnectorStatus {
     /// Each table's name, state and error, whether or not it exists yet.
     pub fn states(&self) -> impl Iterator<Item = (&str, Option<Health>, Option<&str>)> {
         let tables = self.observed.tables.iter().map(|table| &table.status);
-        tables.map(|status| (status.name.as_str(), status.state, status.last_error.as_deref())).chain(
-            self.not_created.iter().map(|report| (report.table.as_str(), Some(report.state), report.error.as_deref())),
-        )
+        let created = tables.map(|status| (status.name.as_str(), status.state, status.last_error.as_deref()));
+        let failing =
+            self.not_created.iter().map(|report| (report.table.as_str(), Some(report.state), report.error.as_deref()));
+        let paused = self.observed.expected.iter().filter(|table| table.state == Some(Health::Paused));
+        created.chain(failing).chain(paused.map(|table| (table.name.as_str(), table.state, None)))
     }
 
     fn has_stopped_table(&self) -> bool {

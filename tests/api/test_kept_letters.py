@@ -77,7 +77,7 @@ def test_the_remedy_for_a_table_that_has_had_only_bad_records_works(feed, frazil
     assert feed.topic in frazil.call("dead-letters", "list", NEW).stdout
     assert "pause and resume the table" in frazil.call("dead-letters", "replay", NEW, status=1).stdout
     worker.call("PUT", f"/tables/{NEW}/pause")
-    worker.process.wait_until(lambda: "is paused" in worker.process.output(), "the pause")
+    worker.wait_for_metric("frazil_table_state", 1, table=NEW, state="paused")
     worker.call("PUT", f"/tables/{NEW}/resume")
     wait_for_end(worker, frazil, feed, NEW)
     frazil.call("dead-letters", "replay")
