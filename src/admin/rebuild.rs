@@ -10,7 +10,7 @@ use super::completeness::{Held, holds_a_snapshot, holds_whole_history};
 use super::forget::{check_can_forget, forget_unmasked};
 use super::letters::remove_rebuilt;
 use super::refold::Refold;
-use super::swap::{Swap, epoch_of, key_property, write_rows};
+use super::swap::{Swap, SwapKind, epoch_of, key_property, write_rows};
 use super::target::find_table_to_rewrite;
 use crate::change::{Cause, Offsets};
 use crate::config::{Config, Mode, Rules};
@@ -135,9 +135,8 @@ impl Rebuilding {
             written_with: vec![self.main.schema().clone()],
             properties: HashMap::from_iter(key_property(copy).map(|key| (profile::KEY.to_owned(), key.clone()))),
             planned_in: self.epoch,
-            is_of_shards: false,
             has_whole_history,
-            is_replay: false,
+            kind: SwapKind::Rebuild,
         })
     }
 

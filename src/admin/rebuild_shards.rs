@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::first_load::create_if_missing;
 use super::rebuild::{RebuildRequest, Rebuilding, Rebuilt, Refolded};
 use super::refold::{Refold, check_can_split, row_shard};
-use super::swap::{Swap, epoch_of, key_property};
+use super::swap::{Swap, SwapKind, epoch_of, key_property};
 use super::verify::missing_files;
 use crate::change::schema::columns_of;
 use crate::change::time::format_millis;
@@ -231,9 +231,8 @@ pub async fn finish_rebuild(config: &Config, name: &str) -> Result<Rebuilt> {
         schema: None,
         properties,
         planned_in: plan.epoch,
-        is_of_shards: true,
         has_whole_history: false,
-        is_replay: false,
+        kind: SwapKind::Shards,
     };
     let (table, rows) = own.commit(config, swap).await?;
     // The table's new epoch has ended the plan already, and what is left of it is orphans.

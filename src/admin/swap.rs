@@ -124,8 +124,19 @@ pub async fn write_rows(
     Ok((writer.into_files().await?, new_schema))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum SwapKind {
+    /// It may take the table back to earlier offsets. A running sink catches up from there.
+    Rebuild,
+    /// A rebuild with the files of its shards, which another process may commit too.
+    Shards,
+    /// A replay of dead letters, which may not take the table back.
+    Replay,
+}
+
 /// Replaces all of a table's files, whatever it has by then.
 pub struct Swap {
+    pub kind: SwapKind,
     pub files: Vec<NewFile>,
     pub state: State,
     pub written_with: Vec<SchemaRef>,
@@ -134,12 +145,8 @@ pub struct Swap {
     pub properties: HashMap<String, String>,
     /// The epoch that the table must still have. It must not undo a replay, whose letters are gone by now.
     pub planned_in: u32,
-    /// Whether the files are those of shards, which another process may commit too.
-    pub is_of_shards: bool,
     /// Whether the rows are a fold of all that the table's topics ever had.
     pub has_whole_history: bool,
-    /// A replay may not take the table back to earlier offsets. After a rebuild a running sink catches up from there.
-    pub is_replay: bool,
 }
 
 #[async_trait]
@@ -152,7 +159,7 @@ impl Writer for Swap {
         if self.planned_in != epoch_of(main) {
             return Err(Error::stop("another rebuild or a replay has finished meanwhile; run the command again"));
         }
-        if self.is_replay {
+        if self.kind == SwapKind::Replay {
             check_not_past(main, &self.state.offsets)?;
         }
         let epoch = next_epoch(main).await?;
@@ -160,7 +167,7 @@ impl Writer for Swap {
         let mut properties = self.properties.clone();
         properties.extend(whole_epoch_property(main, epoch, self.has_whole_history));
         // After a rollback the property is ahead of the table, which a rebuild mends.
-        if self.is_replay || main.property::<u32>(profile::LETTERS_EPOCH) > Some(epoch) {
+        if self.kind == SwapKind::Replay || main.property::<u32>(profile::LETTERS_EPOCH) > Some(epoch) {
             properties.insert(profile::LETTERS_EPOCH.to_owned(), epoch.to_string());
         }
         let removed = main.contents().await?.files().cloned().collect();
@@ -179,6 +186,6 @@ impl Writer for Swap {
 
     /// The shards' files stay if this fails, since another process may have committed them, or may yet.
     fn files(&self) -> Vec<&NewFile> {
-        self.files.iter().filter(|_| !self.is_of_shards).collect()
+        self.files.iter().filter(|_| self.kind != SwapKind::Shards).collect()
     }
 }

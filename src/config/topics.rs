@@ -165,6 +165,11 @@ impl Config {
         self.takes(topic, self.kafka.topics_regex.as_ref().is_some_and(|pattern| pattern.is_match(topic)))
     }
 
+    /// A table remembers all topics that it has read. The settings have given it up once they ask for none of them.
+    pub fn wants_any(&self, topics: impl IntoIterator<Item: AsRef<str>>) -> bool {
+        topics.into_iter().any(|topic| self.wants(topic.as_ref()))
+    }
+
     /// With neither a list nor a pattern, the settings ask for every topic of a dump.
     pub fn wants_from_dump(&self, topic: &str) -> bool {
         self.wants(topic) || self.takes(topic, !self.filters_topics())

@@ -150,9 +150,8 @@ fn round(config: &Config) -> Duration {
 impl Clients {
     /// Keeps only the tables whose topics were deleted and are still wanted, since nothing else leads to them.
     fn renewed_for(mut self, config: &Config) -> Self {
-        let is_kept = |own: &Digest| {
-            self.view.partitions(&own.topics).next().is_none() && own.topics.iter().any(|topic| config.wants(topic))
-        };
+        let is_kept =
+            |own: &Digest| self.view.partitions(&own.topics).next().is_none() && config.wants_any(&own.topics);
         self.tables.retain(|_, seen| seen.digest.as_ref().is_some_and(is_kept));
         Self { tables: self.tables, staleness: self.staleness.without_reader(), ..Self::default() }
     }

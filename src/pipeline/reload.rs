@@ -55,7 +55,7 @@ pub fn may_hide_more(old: &Config, new: &Config, table: &TableName, topics: &BTr
 pub fn is_same_group(old: &Config, new: &Config, group: &Arc<str>, topics: &[Arc<str>]) -> bool {
     let listed = [old.listed_topics(), new.listed_topics()].concat();
     let tables = |config: &Config, topic: &str| {
-        let mut tables = if config.wants(topic) { config.tables_for(topic) } else { Vec::new() };
+        let mut tables = config.tables_fed_by(topic);
         tables.retain(|table| config.group_of(table, topic) == Some(group));
         tables
     };

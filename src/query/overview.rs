@@ -167,9 +167,8 @@ pub async fn gather(config: &Arc<Config>) -> Result<Overview> {
         }
     }
     without_table.retain(|report| report.error.is_some() && unloadable.iter().all(|own| own.table != report.table));
-    let is_given_up = |table: &&TableStatus| {
-        config.has_topics() && table.state.is_none() && !table.topics.iter().any(|topic| config.wants(topic))
-    };
+    let is_given_up =
+        |table: &&TableStatus| config.has_topics() && table.state.is_none() && !config.wants_any(&table.topics);
     Ok(Overview {
         given_up: statuses.iter().filter(is_given_up).map(|table| table.name.clone()).collect(),
         tables: statuses,

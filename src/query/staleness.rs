@@ -59,8 +59,7 @@ impl Staleness {
     ) -> Result<()> {
         let mut all = Vec::new();
         for digest in digests {
-            // A table remembers the topics that were taken out of its settings.
-            let is_fed = digest.topics.iter().any(|topic| config.wants(topic));
+            let is_fed = config.wants_any(&digest.topics);
             for topic in digest.topics.iter().filter(|topic| !is_fed || config.wants(topic)) {
                 let offsets = digest.stored.offsets.iter().filter(|(at, _)| at.topic == *topic).collect();
                 all.push(Progress { table: digest.stored.name.clone(), topic: topic.clone(), offsets });

@@ -22,7 +22,7 @@ use super::letters::{LetterGroup, Readers, find_letters, group_by_cause};
 use super::publish::follow;
 use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
 use super::refold::Refold;
-use super::swap::{Swap, check_not_past};
+use super::swap::{Swap, SwapKind, check_not_past};
 use crate::change::{Key, Offsets};
 use crate::config::{Config, TableName};
 use crate::dead_letters::{DeadLetter, Failures, Place, check_has_removed_letters, read_stored, remove_stored};
@@ -137,7 +137,7 @@ impl Replay<'_> {
         // The changelog is about to start anew. As at a trim, the keys table takes over, so that late events still lose.
         positions::store_of_copy(&self.own.main, &copy, None, self.config.memory_limit / 32).await?;
         let (epoch, swap) = (self.base.state.epoch, self.own.swap_for(self.config, &copy, view).await?);
-        let mut swap = Swap { planned_in: epoch, is_replay: true, ..swap };
+        let mut swap = Swap { kind: SwapKind::Replay, ..swap };
         (swap.state.positions_epoch, swap.state.point) = (Some(epoch + 1), None);
         swap.state.replayed_epoch = self.base.state.is_unbroken().then_some(epoch + 1);
         Ok((left, Some(self.own.commit(self.config, swap).await?.0)))
@@ -263,8 +263,7 @@ pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -
             continue;
         }
         // The topic of a table that the settings have given up may be gone.
-        let is_given_up =
-            only.is_none() && config.has_topics() && !table.topics.iter().any(|topic| config.wants(topic));
+        let is_given_up = only.is_none() && config.has_topics() && !config.wants_any(&table.topics);
         let is_refusal =
             |error: &Error| error.kind == ErrorKind::Stop || (is_given_up && error.kind == ErrorKind::BadSetting);
         match replay_table(config, &table.name.to_string(), request).await {
