@@ -57,10 +57,11 @@ impl MaintainStage {
                     }
                     ingested.run_until_cancelled(retries.wait()).await;
                 }
-                _ => {
+                Some(Ok(())) => {
                     retries.succeeded();
-                    self.run.process.states.working(&self.run.name, Activity::Maintain);
+                    self.run.report_working(Activity::Maintain);
                 }
+                None => {}
             }
         }
     }

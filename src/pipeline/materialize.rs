@@ -140,7 +140,7 @@ impl MaterializeStage {
                     format!("its changes wait for {at}, which is behind; see the worker that reads that partition");
                 process.states.stuck(name, Activity::Materialize, &Error::outage(cause).about(&at.topic, at.partition));
             }
-            _ => process.states.working(name, Activity::Materialize),
+            _ => self.run.report_working(Activity::Materialize),
         }
         report_outcome(&self.run, &self.channels, outcome);
     }

@@ -50,7 +50,7 @@ impl RouteWatcher {
                 outcome => outcome?,
             }
             retries.succeeded();
-            process.states.working(&self.run.name, Activity::Group);
+            self.run.report_working(Activity::Group);
             if is_last {
                 break;
             }

@@ -69,7 +69,7 @@ impl PublishStage {
                 }
                 Some(Ok(())) => {
                     retries.succeeded();
-                    self.run.process.states.working(&self.run.name, Activity::Publish);
+                    self.run.report_working(Activity::Publish);
                 }
                 None => {}
             }

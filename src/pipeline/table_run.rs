@@ -74,6 +74,13 @@ impl TableRun {
         partitions.get(choice % partitions.len().max(1)).is_some_and(|at| view.owned.contains(at))
     }
 
+    /// A table that is told to stop leaves work undone without an error, which does not show that it has recovered.
+    pub fn report_working(&self, activity: Activity) {
+        if !self.stop.is_cancelled() {
+            self.process.states.working(&self.name, activity);
+        }
+    }
+
     /// Reports the table as stuck if the wait is long, since a table whose catalog or store hangs keeps its permit.
     pub async fn wait_for_permit<T>(&self, activity: Activity, permit: impl Future<Output = T>) -> T {
         let mut permit = std::pin::pin!(permit);

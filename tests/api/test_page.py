@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import time
 
 import pytest
@@ -280,6 +281,12 @@ def test_neither_the_page_nor_the_log_says_that_a_table_works_before_it_does(fee
         while len(registry.requests) < asked + 2:
             await_refresh(page)
             assert state.text_content() == "stuck"
+        worker.process.popen.send_signal(signal.SIGHUP)
+        worker.process.wait_until(lambda: worker.process.output().count("is stuck") >= 2, "the table to start again")
+        worker.call("PUT", f"/tables/{feed.table}/pause")
+        expect(state).to_have_text("paused")
+        worker.call("PUT", f"/tables/{feed.table}/resume")
+        expect(state).to_have_text("stuck")
         assert "working again" not in worker.process.output()
 
         registry.outage = None

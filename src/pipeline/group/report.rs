@@ -105,7 +105,7 @@ impl Session {
         for member in members {
             match overdue.as_ref().filter(|_| !member.is_left_out()) {
                 Some(cause) => states.stuck(&member.run.name, Activity::Group, cause),
-                None => states.working(&member.run.name, Activity::Group),
+                None => member.run.report_working(Activity::Group),
             }
         }
     }

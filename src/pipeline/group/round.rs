@@ -197,7 +197,7 @@ async fn fold_to(member: &mut Member, target: Target) -> Result<Option<StepOutco
         match step(run, materializer, &cut).await {
             Ok(outcome) => {
                 report_outcome(run, &member.channels, &outcome);
-                run.process.states.working(&run.name, Activity::Materialize);
+                run.report_working(Activity::Materialize);
                 if outcome == StepOutcome::Conflict || !outcome.leaves_work() {
                     metrics::materialized(&run.name, started.elapsed(), outcome == StepOutcome::Prepared);
                     return Ok(Some(outcome));

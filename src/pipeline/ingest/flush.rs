@@ -117,7 +117,7 @@ impl Flush {
         self.coordinator.release_history(context.run.process.snapshot_bytes());
         drop(writing);
         if !self.precedes_failure {
-            context.run.process.states.working(&context.run.name, Activity::Ingest);
+            context.run.report_working(Activity::Ingest);
         }
         if matches!(flushed, Flushed::Stored(_) | Flushed::Waiting(_)) {
             let dropped = Dropped { filtered: prepared.filtered, replayed: 0 };
@@ -167,7 +167,7 @@ impl Ingest<'_> {
         if self.is_control() || (!moved && batches.is_empty() && self.waiting.is_empty()) {
             // The commit that failed last may have landed after all, and left nothing to do.
             if context.run.lag() == 0 && self.refusal.is_none() {
-                process.states.working(&context.run.name, Activity::Ingest);
+                context.run.report_working(Activity::Ingest);
             }
             return Ok(true);
         }

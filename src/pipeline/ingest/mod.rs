@@ -31,7 +31,7 @@ pub async fn ingest(context: Arc<IngestContext>) {
         }
         channels.skips_gap.store(ended.is_err() && run.process.config.settings_of(&run.name).skips_gaps(), Relaxed);
         match ended {
-            Ok(End::Finished) => return run.process.states.working(&run.name, Activity::Ingest),
+            Ok(End::Finished) => return run.report_working(Activity::Ingest),
             Ok(End::Restart) if run.stop.is_cancelled() && context.must_discard() => return,
             Ok(End::Restart) => {
                 run.count_conflict(Activity::Ingest, &mut conflicts);

@@ -238,7 +238,7 @@ impl<'a> Ingest<'a> {
         self.coordinator.check_log(&*process.source).await?;
         // This follows the check, since a topic that is back may be another one.
         if trouble.is_none() {
-            process.states.working(&self.context.run.name, Activity::Consume);
+            self.context.run.report_working(Activity::Consume);
         }
         if self.context.run.topics() != self.topics || self.coordinator.stored()?.epoch != epoch {
             return self.flush().await.map(|_| false);
