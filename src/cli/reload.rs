@@ -99,6 +99,9 @@ impl Reloader {
         if !of_process.is_empty() {
             return Err(Error::bad_setting(needs_restart(&of_process)));
         }
+        if !is_asked {
+            current.written.check_keeps_secrets(&config.written)?;
+        }
         let hides_like = (!is_asked).then_some(current);
         let reloaded = if self.connector.is_some() {
             Some(check_reloaded(config.clone(), hides_like).await?)

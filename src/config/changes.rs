@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use toml::{Table, Value};
 
+use super::hiding::needs_sighup;
 use super::naming::TableName;
 use super::secrets::secrets_in;
+use crate::error::Result;
 
 /// The sections that every table's settings begin with.
 const SHARED_SECTIONS: [&str; 5] = ["defaults", "maintenance", "changelog", "history", "types"];
@@ -77,6 +79,25 @@ impl Written {
         }
         changes
     }
+
+    /// Refuses a secret that has become empty, as that of a file which is being written anew.
+    pub fn check_keeps_secrets(&self, new: &Self) -> Result<()> {
+        for (path, before) in &self.others {
+            let texts = before.as_str().zip(new.others.get(path).and_then(Value::as_str));
+            if texts.is_some_and(|(before, after)| has_lost_secret(path, before, after)) {
+                return Err(needs_sighup(&format!("the secret in `{path}` has become empty")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `after` is `before` with one of its secrets cut out.
+fn has_lost_secret(path: &str, before: &str, after: &str) -> bool {
+    secrets_in(path, before).iter().filter(|secret| !secret.is_empty()).any(|secret| {
+        let mut places = before.match_indices(secret.as_str());
+        places.any(|(at, _)| after.strip_prefix(&before[..at]) == Some(&before[at + secret.len()..]))
+    })
 }
 
 fn without_secrets(path: &str, value: Option<&Value>) -> Option<String> {
@@ -109,6 +130,20 @@ mod tests {
             ("memory.limit = '1GiB'", "api.token = 'x'", ["", "api.token", "memory.limit"]),
         ] {
             assert_eq!(changes(before, after), expected, "{after}");
+        }
+    }
+
+    #[test]
+    fn an_emptied_secret_is_told_from_a_rotated_one() {
+        for (path, before, after, expected) in [
+            ("schema_registry.token", "x", "", true),
+            ("schema_registry.token", "x:y", "z", false),
+            ("schema_registry.token", "", "", false),
+            ("schema_registry.headers.authorization", "Bearer x", "Bearer ", true),
+            ("catalog.uri", "postgres://lake:lake@db/lake", "postgres://lake:@db/lake", true),
+            ("kafka.properties.client.id", "x", "", false),
+        ] {
+            assert_eq!(has_lost_secret(path, before, after), expected, "{before}");
         }
     }
 }

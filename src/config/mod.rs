@@ -10,6 +10,7 @@ mod changes;
 mod document;
 mod exclude;
 mod expression;
+mod hiding;
 mod layout;
 mod maintenance;
 mod memory;

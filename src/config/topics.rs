@@ -94,27 +94,6 @@ impl Config {
         self.tables_for(topic).iter().any(hides)
     }
 
-    /// Refuses settings under which `[defaults]` or a topic ceases to hide values, as a file that is cut short would have
-    /// it. `existing` are topics that these settings want.
-    pub fn check_still_hides(&self, old: &Self, existing: &[Arc<str>]) -> Result<()> {
-        let listed = self.listed_topics();
-        let mut topics = existing.iter().map(|topic| &**topic).chain(listed.iter().map(String::as_str));
-        let topic = topics.find(|topic| old.hides_values_of(topic) && !self.hides_values_of(topic));
-        // The settings of `frazil serve` may have no topics, and hold for the tables of posted connectors.
-        let table = old.tables.iter().find(|(name, settings)| {
-            !self.has_topics() && settings.hides_values() && !self.settings_of(name).hides_values()
-        });
-        let what = match (topic, table) {
-            (Some(topic), _) => format!("topic {topic}"),
-            (None, Some((name, _))) => format!("table {name}"),
-            _ if old.defaults.hides_values() && !self.defaults.hides_values() => "[defaults]".to_owned(),
-            _ => return Ok(()),
-        };
-        Err(Error::bad_setting(format!(
-            "nothing of {what} would be masked or left out any more; if the file is complete, send SIGHUP or restart"
-        )))
-    }
-
     /// The transaction topic of the group that a table is in, as far as this one of its topics tells.
     pub fn group_of(&self, table: &TableName, topic: &str) -> Option<&Arc<str>> {
         self.transactions.group_of(table, topic).filter(|_| self.routes_table() != Some(table))

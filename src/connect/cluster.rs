@@ -56,7 +56,13 @@ async fn follow_settings(connector: &Connector, loader: &Loader, running: &Mutex
             continue;
         };
         let Some(properties) = &config.connector else { continue };
-        match loader.preview(properties) {
+        let previewed = loader.preview(properties).and_then(|now| {
+            if !is_reloaded {
+                config.written.check_keeps_secrets(&now.written)?;
+            }
+            Ok(now)
+        });
+        match previewed {
             Ok(now) => {
                 connector.set_reload_error(None);
                 let has_new_secrets = !config.written.changes_to(&now.written).of_clients.is_empty();

@@ -16,7 +16,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Makes the checks of a start, with clients of its own. So no table ends for settings that could not run.
 ///
-/// A topic whose values are hidden under `hides_like` must stay so.
+/// What is masked or left out under `hides_like` must stay so.
 pub async fn check_reloaded(config: Arc<Config>, hides_like: Option<&Config>) -> Result<Reloaded> {
     let check = async {
         let cluster = Arc::new(Cluster::connect(&config)?);

@@ -260,13 +260,14 @@ def test_what_was_read_before_a_new_mask_is_stored_under_it(kafka, feed, frazil,
 @pytest.mark.full
 def test_a_file_that_is_empty_or_cut_short_lifts_no_mask(feed, frazil, start):
     file = frazil.directory / "frazil.toml"
+    frazil.configure(defaults={"exclude_if_present": ["password"]})
     cut_short = file.read_text()
     frazil.configure(tables={"shop.masked": {"topics": [feed.topic], "mask": {"sku": "redact"}}})
     feed.send(feed.orders.snapshot(10))
     worker = start("run")
     worker.process.wait_until(lambda: frazil.offsets("shop.masked", feed.topic) == feed.ends(), "the masked table")
 
-    for text, told in ((cut_short, f"nothing of topic {feed.topic} would be masked"), ("", "frazil.toml is empty")):
+    for text, told in ((cut_short, f"less of topic {feed.topic} would be masked"), ("", "frazil.toml is empty")):
         file.write_text(text)
         wait_for_refusal(worker, told)
     assert list(frazil.tables()) == ["shop.masked"]
@@ -274,6 +275,33 @@ def test_a_file_that_is_empty_or_cut_short_lifts_no_mask(feed, frazil, start):
     file.write_text(cut_short)
     worker.process.popen.send_signal(signal.SIGHUP)
     feed.wait_for_table(worker.process)
+
+
+@pytest.mark.full
+def test_an_excluded_topic_is_read_and_a_secret_emptied_only_on_sighup(kafka, frazil, registry, start, tmp_path):
+    kept, excluded = feeds = [Feed(kafka, frazil) for _ in range(2)]
+    secret, file = tmp_path / "token", frazil.directory / "frazil.toml"
+    secret.write_text("first-secret\n")
+    frazil.configure(
+        kafka={"topics": [], "topics_regex": f"{kept.topic}|{excluded.topic}"},
+        schema_registry={"url": registry.url, "token": f"${{file:{secret}}}"},
+    )
+    cut_short = file.read_text()
+    frazil.configure(kafka={"exclude_topics_regex": excluded.topic})
+    for feed in feeds:
+        feed.send(feed.orders.snapshot(10))
+    worker = start("run")
+    kept.wait_for_table(worker.process)
+
+    secret.write_text("")
+    wait_for_refusal(worker, "the secret in `schema_registry.token` has become empty")
+    secret.write_text("first-secret\n")
+    file.write_text(cut_short)
+    wait_for_refusal(worker, f"topic {excluded.topic} would no longer be left out")
+    assert list(frazil.tables()) == [kept.table]
+
+    worker.process.popen.send_signal(signal.SIGHUP)
+    excluded.wait_for_table(worker.process)
 
 
 @pytest.mark.full

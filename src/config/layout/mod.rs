@@ -125,6 +125,23 @@ impl SinkLayout {
         })
     }
 
+    /// The fields that its steps mask or leave out by name.
+    pub fn hidden(&self) -> impl Iterator<Item = &str> {
+        let lists = self.steps.iter().filter_map(|step| match &step.action {
+            Action::Mask { fields, .. } | Action::Select { exclude: fields, .. } => Some(fields),
+            _ => None,
+        });
+        lists.flatten().map(String::as_str)
+    }
+
+    /// The lists of its steps that leave out every other field.
+    pub fn include_lists(&self) -> impl Iterator<Item = &Vec<String>> {
+        self.steps.iter().filter_map(|step| match &step.action {
+            Action::Select { include, .. } if !include.is_empty() => Some(include),
+            _ => None,
+        })
+    }
+
     /// Whether a column, or a dotted or flattened path, is among those that it adds.
     pub fn adds(&self, column: &str) -> bool {
         let of_steps = self.steps.iter().filter(|step| !step.is_on_key).flat_map(|step| match &step.action {
