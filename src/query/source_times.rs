@@ -10,7 +10,7 @@ use crate::change::{Record, SchemaRequest, SchemaText, TopicPartition};
 use crate::config::Config;
 use crate::decode::{Decoder, Fault, Options};
 use crate::error::{Error, Result};
-use crate::source::{Answers, Registry};
+use crate::source::{Answers, RecordTime, Registry};
 
 #[derive(Default)]
 pub struct SourceTimes {
@@ -25,12 +25,11 @@ impl SourceTimes {
     pub async fn decode(&mut self, config: &Config, answers: &mut Answers, patience: Duration) -> Result<()> {
         let (deadline, mut outcome) = (Instant::now() + patience, Ok(()));
         for (lookup, records) in std::mem::take(&mut answers.encoded) {
-            let Some(Some(mut time)) = answers.times.remove(&lookup) else { continue };
+            let Some(Some(time)) = answers.times.remove(&lookup) else { continue };
             let Some(record) = records.get(0) else { continue };
             match self.source_ms(config, &lookup.at, &record, deadline).await {
                 Ok(source_ms) => {
-                    time.source_ms = source_ms.filter(|ms| *ms > 0).unwrap_or(time.sent_ms);
-                    answers.times.insert(lookup, Some(time));
+                    answers.times.insert(lookup, Some(RecordTime::new(source_ms, Some(time.sent_ms))));
                 }
                 Err(error) => outcome = Err(error.at(&lookup.at)),
             }

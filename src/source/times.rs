@@ -28,6 +28,17 @@ pub struct RecordTime {
     pub sent_ms: i64,
 }
 
+impl RecordTime {
+    /// A record without any time counts as very old.
+    pub fn new(source_ms: Option<i64>, sent_ms: Option<i64>) -> Self {
+        // MySQL's snapshots have had a source time of zero.
+        let (source_ms, sent_ms) = (source_ms.filter(|ms| *ms > 0), sent_ms.filter(|ms| *ms > 0));
+        let sent_ms = sent_ms.or(source_ms).unwrap_or(0);
+        // No change is made after it is sent. A source whose clock is ahead would hide that its connector has stopped.
+        Self { source_ms: source_ms.unwrap_or(sent_ms).min(sent_ms), sent_ms }
+    }
+}
+
 /// Asks for one record among a partition's offsets from `from` up to `to`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lookup {
@@ -158,7 +169,6 @@ impl TimeReader {
     }
 }
 
-/// A record without any time counts as very old.
 fn time_of(json: &Value, timestamp_ms: Option<i64>) -> RecordTime {
     let has_schema = json.get("schema").is_some() || json.get("schemaId").is_some();
     let body = if has_schema { json.get("payload").unwrap_or(json) } else { json };
@@ -168,9 +178,7 @@ fn time_of(json: &Value, timestamp_ms: Option<i64>) -> RecordTime {
         _ if is_heartbeat => &body["ts_ms"],
         _ => &body["__source_ts_ms"],
     };
-    // MySQL's snapshots have had a source time of zero.
-    let source_ms = said.as_i64().filter(|ms| *ms > 0).or(timestamp_ms).unwrap_or(0);
-    RecordTime { source_ms, sent_ms: timestamp_ms.unwrap_or(source_ms) }
+    RecordTime::new(said.as_i64(), timestamp_ms)
 }
 
 #[cfg(test)]
@@ -183,6 +191,7 @@ mod tests {
             (r#"{"schema": {}, "payload": {"op": "c", "source": {"ts_ms": 5}, "ts_ms": 7}}"#, 5),
             (r#"{"op": "r", "source": {"ts_ms": 0}}"#, 9),
             (r#"{"id": 1, "__source_ts_ms": 6}"#, 6),
+            (r#"{"op": "c", "source": {"ts_ms": 10}}"#, 9),
             (r#"{"ts_ms": 8}"#, 8),
             (r#"{"id": 1, "ts_ms": 8}"#, 9),
             ("[1]", 9),

@@ -122,6 +122,16 @@ def test_avro_records_show_a_connector_that_is_behind(connector, frazil, registr
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("is_avro", [False, True])
+def test_a_source_time_in_the_future_hides_no_connector_that_has_stopped(connector, frazil, registry, is_avro):
+    connector.registry = registry if is_avro else None
+    frazil.configure(schema_registry={"url": registry.url})
+    connector.insert(age=-2 * HOUR, sent_ago=HOUR)
+    frazil.run("--until-idle")
+    assert HOUR - 1 <= status(frazil, connector)["staleness_seconds"] < HOUR + 60
+
+
+@pytest.mark.full
 def test_a_quiet_table_is_as_stale_as_its_connector_is_behind_in_another(kafka, connector, frazil):
     busy = Connector(kafka, connector.prefix, "busy")
     frazil.configure(kafka={"topics": [connector.topic, busy.topic]})
