@@ -66,6 +66,7 @@ impl ConnectorStatus {
         let dropped = reports.iter().map(|report| (report.table.clone(), report.dropped)).collect();
         let latest_errors =
             reports.iter_mut().filter_map(|report| Some((report.table.clone(), report.latest_error.take()?))).collect();
+        observed.expected.retain(|table| !reports.iter().any(|report| report.is_control && report.table == table.name));
         reports.retain(|report| is_running || report.state == Health::Stopped);
         for ObservedTable { status, .. } in &mut observed.tables {
             if let Some(at) = reports.iter().position(|report| report.table == status.name) {
@@ -184,6 +185,7 @@ mod tests {
             warnings: BTreeMap::new(),
             dropped: Dropped::default(),
             latest_error: None,
+            is_control: false,
         };
         let observed = Observation { topics: vec!["a.b".into()], ..Observation::default() };
         ConnectorStatus::new("shop", phase, Some(observed), table.map(report).into_iter().collect())

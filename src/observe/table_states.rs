@@ -77,6 +77,9 @@ pub struct Report {
     pub dropped: Dropped,
     #[serde(skip)]
     pub latest_error: Option<LatestError>,
+    /// Whether its topics are Debezium's own, such as heartbeats, so that it will never be created.
+    #[serde(skip)]
+    pub is_control: bool,
 }
 
 #[derive(Default)]
@@ -86,6 +89,7 @@ struct TableState {
     waiting: Option<(Cause, String)>,
     has_failed: bool,
     is_paused: bool,
+    is_control: bool,
     warnings: BTreeMap<String, (u64, i64)>,
     dropped: Dropped,
 }
@@ -112,6 +116,7 @@ impl TableState {
             warnings: self.warnings.iter().map(|(warning, (total, _))| (safe_line(warning), *total)).collect(),
             dropped: self.dropped,
             latest_error: None,
+            is_control: self.is_control,
         }
     }
 }
@@ -277,6 +282,12 @@ impl TableStates {
         if let Some(entry) = self.tables().get_mut(table) {
             entry.dropped.filtered += more.filtered;
             entry.dropped.replayed += more.replayed;
+        }
+    }
+
+    pub fn set_control(&self, table: &TableName, is_control: bool) {
+        if let Some(entry) = self.tables().get_mut(table) {
+            entry.is_control = is_control;
         }
     }
 

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from bed import browser
 from bed.api import EVERY_ADDRESS
+from bed.jobs.connector import Connector
 from bed.jobs.feed import follow
 from bed.servers.kafka import Kafka
 from bed.servers.web import Response, Server
@@ -221,6 +222,24 @@ def test_a_mistyped_topic_is_not_green_and_the_lag_counts_a_table_not_created(ka
         expect(tile(page, "Lag")).to_have_text("7")
         row_of(page, "typed_public.orders").get_by_role("link").click()
         expect(cells(page, "Partitions")).to_have_text(["0", "\N{EN DASH}", "7", "7"])
+
+
+@pytest.mark.full
+def test_no_table_is_expected_of_debeziums_own_topics(kafka, frazil, start):
+    connector = Connector(kafka)
+    connector.insert()
+    connector.beat()
+    begin = {"status": "BEGIN", "id": "1:2", "event_count": None, "data_collections": None, "ts_ms": 5}
+    kafka.send(kafka.create_topic(f"{connector.prefix}.transaction"), [(b'{"id":"1:2"}', json.dumps(begin).encode())])
+    empty = Connector(kafka, connector.prefix, "empty")
+    follow(frazil, kafka, connector.prefix, topics_regex=f".*{connector.prefix}.*")
+    worker = start("run")
+    worker.wait_for_metric("frazil_table_rows", 1)
+
+    def expected():
+        return [table["name"] for table in worker.call("GET", "/status")["connectors"][0]["expected_tables"]]
+
+    worker.process.wait_until(lambda: expected() == [empty.table], "only the empty topic's table", 15)
 
 
 @pytest.mark.full

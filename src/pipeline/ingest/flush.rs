@@ -163,6 +163,7 @@ impl Ingest<'_> {
                 process.states.warn(&context.run.name, warning, *count);
             }
         }
+        process.states.set_control(&context.run.name, !self.decoders.is_empty() && self.is_control());
         let moved = self.spans.values().any(|span| span.from != span.to);
         if self.is_control() || (!moved && batches.is_empty() && self.waiting.is_empty()) {
             // The commit that failed last may have landed after all, and left nothing to do.
