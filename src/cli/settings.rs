@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::args::{Common, Job, JobFlags, Server};
-use crate::config::{Access, Config, Document, Properties};
+use crate::config::{Access, Config, Document, KeyFiles, Properties, read_key_files};
 use crate::connect::WorkerSettings;
 use crate::connect::settings::{self, Problem, is_connector_file, read_properties};
 use crate::error::{Error, Result};
@@ -98,8 +98,9 @@ pub struct Resolved {
     pub under_posted: Option<Arc<WorkerSettings>>,
 }
 
-/// What two readings of the settings are compared by: the document, and the properties of `--worker` under `serve`.
-pub type Contents = (toml::Table, Option<Properties>);
+/// What two readings of the settings are compared by: the document, the certificates and keys that it names, and the
+/// properties of `--worker` under `serve`.
+pub type Contents = (toml::Table, KeyFiles, Option<Properties>);
 
 impl Resolved {
     pub fn of(mut document: Document) -> Result<Self> {
@@ -108,7 +109,8 @@ impl Resolved {
     }
 
     pub fn contents(&self) -> Contents {
-        (self.document.root.clone(), self.under_posted.as_ref().map(|own| own.properties.clone()))
+        let root = &self.document.root;
+        (root.clone(), read_key_files(root), self.under_posted.as_ref().map(|own| own.properties.clone()))
     }
 
     pub fn into_config(self) -> Result<Arc<Config>> {

@@ -1,4 +1,4 @@
-//! What differs between two versions of the settings, and what it takes to go from one to the other. Pure.
+//! What differs between two versions of the settings, and what it takes to go from one to the other.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,14 @@ const SHARED_SECTIONS: [&str; 5] = ["defaults", "maintenance", "changelog", "his
 /// Outside those and `[tables]`, what only tables use.
 const OF_TABLES: [&str; 4] = ["kafka.topics", "kafka.topics_regex", "kafka.exclude_topics_regex", "commit.interval"];
 /// What only the clients use, which all tables share.
-const OF_CLIENTS: [&str; 5] = ["kafka.properties", "catalog.properties", "schema_registry", "mirrors", "errors"];
+const OF_CLIENTS: [&str; 5] =
+    ["kafka.properties", "catalog.properties", "schema_registry", "mirror_catalogs", "errors"];
+/// A larger file is no certificate or key, and is not read every second.
+const MAX_KEY_FILE_BYTES: u64 = 4 << 20;
+
+/// A hash of each certificate, key or store that the clients' settings name by its path, by the setting. A file that is
+/// missing or empty has none.
+pub type KeyFiles = BTreeMap<String, u64>;
 
 /// The settings as they were given, with their references filled in. It holds secrets.
 #[derive(PartialEq)]
@@ -23,6 +30,7 @@ pub struct Written {
     tables: BTreeMap<TableName, Table>,
     /// All others, by their dotted paths.
     others: BTreeMap<String, Value>,
+    key_files: KeyFiles,
 }
 
 /// The names of changed settings that ending and starting single tables does not apply.
@@ -40,15 +48,8 @@ impl Written {
     pub fn new(mut root: Table, tables: BTreeMap<TableName, Table>) -> Self {
         root.remove("tables");
         let shared = SHARED_SECTIONS.map(|section| root.remove(section));
-        let (mut pending, mut others) = (Vec::from_iter(root), BTreeMap::new());
-        while let Some((path, value)) = pending.pop() {
-            if let Value::Table(inner) = value {
-                pending.extend(inner.into_iter().map(|(key, value)| (format!("{path}.{key}"), value)));
-            } else {
-                others.insert(path, value);
-            }
-        }
-        Self { shared, tables, others }
+        let key_files = read_key_files(&root);
+        Self { shared, tables, others: by_path(root), key_files }
     }
 
     pub fn has_same_table(&self, new: &Self, table: &TableName) -> bool {
@@ -63,7 +64,8 @@ impl Written {
             let (before, after) = (self.others.get(path), new.others.get(path));
             // To give or to remove the token changes who may read, which is decided at the start.
             let is_new_token = path == "api.token" && before.is_some() && after.is_some();
-            if before == after || is_new_token || OF_TABLES.contains(&path.as_str()) {
+            let is_same = before == after && self.key_files.get(path) == new.key_files.get(path);
+            if is_same || is_new_token || OF_TABLES.contains(&path.as_str()) {
                 continue;
             }
             let is_under = |section: &str| path == section || path.starts_with(&format!("{section}."));
@@ -87,9 +89,50 @@ impl Written {
             if texts.is_some_and(|(before, after)| has_lost_secret(path, before, after)) {
                 return Err(needs_sighup(&format!("the secret in `{path}` has become empty")));
             }
+            let is_same_path = new.others.get(path) == Some(before);
+            if is_same_path && self.key_files.contains_key(path) && !new.key_files.contains_key(path) {
+                return Err(needs_sighup(&format!("the file that `{path}` names is empty or cannot be read")));
+            }
         }
         Ok(())
     }
+}
+
+fn by_path(root: Table) -> BTreeMap<String, Value> {
+    let (mut pending, mut values) = (Vec::from_iter(root), BTreeMap::new());
+    while let Some((path, value)) = pending.pop() {
+        if let Value::Table(inner) = value {
+            pending.extend(inner.into_iter().map(|(key, value)| (format!("{path}.{key}"), value)));
+        } else {
+            values.insert(path, value);
+        }
+    }
+    values
+}
+
+fn names_key_file(path: &str) -> bool {
+    match path.split_once('.') {
+        Some(("kafka", rest)) => rest.starts_with("properties.") && rest.ends_with(".location"),
+        Some(("schema_registry", rest)) => rest == "ca_file" || rest == "keystore",
+        Some(("catalog" | "mirror_catalogs", rest)) => {
+            rest.ends_with("properties.ssl.ca-file") || rest.ends_with("properties.gcp.auth.credentials-path")
+        }
+        _ => false,
+    }
+}
+
+fn hash_of(file: &str) -> Option<u64> {
+    let about = std::fs::metadata(file).ok()?;
+    // A pipe gives its text only once, and that is for the client.
+    if !about.is_file() || !(1..=MAX_KEY_FILE_BYTES).contains(&about.len()) {
+        return None;
+    }
+    Some(xxhash_rust::xxh3::xxh3_64(&std::fs::read(file).ok()?))
+}
+
+pub fn read_key_files(root: &Table) -> KeyFiles {
+    let named = by_path(root.clone()).into_iter().filter(|(path, _)| names_key_file(path));
+    named.filter_map(|(path, value)| Some((path, hash_of(value.as_str()?)?))).collect()
 }
 
 /// Whether `after` is `before` with one of its secrets cut out.
@@ -126,10 +169,28 @@ mod tests {
             ("", "kafka.properties.'sasl.password' = 'x'", ["kafka.properties.sasl.password", "", ""]),
             (uri, "catalog.uri = 'postgres://me:new@db/lake'", ["catalog.uri", "", ""]),
             (uri, "catalog.uri = 'postgres://me:lake@other/lake'", ["", "", "catalog.uri"]),
+            ("", "mirror_catalogs.m.type = 'glue'", ["mirror_catalogs.m.type", "", ""]),
             ("api.token = 'x'", "api.token = 'y'", ["", "", ""]),
             ("memory.limit = '1GiB'", "api.token = 'x'", ["", "api.token", "memory.limit"]),
         ] {
             assert_eq!(changes(before, after), expected, "{after}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_named_by_its_path_counts_by_its_contents() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for path in ["kafka.properties.ssl.key.location", "schema_registry.keystore", "catalog.properties.ssl.ca-file"]
+        {
+            let written = |contents: &str| {
+                std::fs::write(file.path(), contents).unwrap();
+                Written::new(format!("{path} = '{}'", file.path().display()).parse().unwrap(), BTreeMap::new())
+            };
+            let first = written("first");
+            assert_eq!(first.changes_to(&written("first")), Changes::default());
+            assert_eq!(first.changes_to(&written("second")).of_clients, [path]);
+            assert!(first.check_keeps_secrets(&written("second")).is_ok());
+            assert!(first.check_keeps_secrets(&written("")).is_err());
         }
     }
 

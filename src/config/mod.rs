@@ -52,6 +52,7 @@ pub use self::catalog_properties::{
     CatalogKind, Encryption, OBEYED_PROPERTIES, PropertyUse, check_property_value, property_use,
 };
 use self::changes::Written;
+pub use self::changes::{KeyFiles, read_key_files};
 pub use self::document::{Document, merge};
 pub use self::exclude::Exclusions;
 pub use self::expression::Expression;

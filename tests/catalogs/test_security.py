@@ -35,6 +35,25 @@ def test_mutual_tls(shop, broker, authority):
     shop.assert_exact()
 
 
+@pytest.mark.full
+def test_a_rotated_certificate_is_read_again(shop, broker, authority):
+    shop.publish_to(broker)
+    identity = authority.issue("rotated")
+    properties = {"security.protocol": "SSL", "ssl.ca.location": authority.file}
+    properties |= {"ssl.key.location": identity, "ssl.certificate.location": identity}
+    shop.frazil.configure(kafka={"brokers": broker.mtls_brokers, "properties": properties})
+    shop.sync()
+    with shop.frazil.start() as worker:
+        shop.change()
+        shop.wait_for(worker)
+        authority.issue("rotated")
+        told = "connect again, for the change of `kafka.properties.ssl.certificate.location`"
+        worker.wait_until(lambda: told in worker.output(), "new clients", 20)
+        shop.change()
+        shop.wait_for(worker)
+    shop.assert_exact()
+
+
 def oauthbearer(broker, issuer, endpoint):
     return broker.sasl(
         "OAUTHBEARER",
