@@ -21,6 +21,7 @@ use crate::storage::{AnyStore, CONCURRENT_FILES, RecentFiles, Store, directory_u
 
 /// Longer than the wait for a connection, which it includes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(50);
+const LOCK_HINT: &str = "look for a lock on iceberg_tables";
 
 const LAYOUT: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, \
@@ -45,6 +46,10 @@ pub struct SqlCatalog {
 }
 
 fn failure(error: sqlx::Error) -> Error {
+    // Statements that wait for a lock hold all connections. The pool says the same of a server that is down.
+    if matches!(error, sqlx::Error::PoolTimedOut) {
+        return Error::outage(format!("the SQL catalog has not answered in time; if its server is up, {LOCK_HINT}"));
+    }
     let code = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
     let kind = match (&error, &*code) {
         (sqlx::Error::Configuration(_), _) | (_, "3D000") => ErrorKind::BadSetting,
@@ -60,11 +65,7 @@ fn failure(error: sqlx::Error) -> Error {
 /// A statement that is given up keeps its connection until it ends, so a lock cannot use up the server's. It may still land.
 async fn answer_to<T>(request: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     let seconds = ANSWER_TIMEOUT.as_secs();
-    let silence = |_| {
-        Error::outage(format!(
-            "the SQL catalog has not answered in {seconds} seconds; look for a lock on iceberg_tables"
-        ))
-    };
+    let silence = |_| Error::outage(format!("the SQL catalog has not answered in {seconds} seconds; {LOCK_HINT}"));
     tokio::time::timeout(ANSWER_TIMEOUT, request).await.map_err(silence)?.map_err(failure)
 }
 
@@ -360,4 +361,16 @@ impl Catalog for SqlCatalog {
 /// The identity of the SQLite catalog in this file, if there is one.
 pub fn sqlite_identity(file: &std::path::Path) -> Option<String> {
     Some(format!("the SQLite catalog {}", file.canonicalize().ok()?.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_without_a_free_connection_points_at_a_lock() {
+        let error = failure(sqlx::Error::PoolTimedOut);
+        assert_eq!(error.kind, ErrorKind::Outage);
+        assert!(error.to_string().contains(LOCK_HINT), "{error}");
+    }
 }
