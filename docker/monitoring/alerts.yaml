@@ -53,6 +53,13 @@ groups:
         annotations:
           summary: "Records have waited for {{ $labels.table }} for more than 15 minutes."
 
+      - alert: FrazilTopicMissing
+        expr: max by (connector) (frazil_missing_topics) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Kafka lacks a topic that {{ $labels.connector }} asks for. The status page names it."
+
       - alert: FrazilDeadLetters
         expr: sum by (table) (increase(frazil_dead_letters_total[15m])) > 0
         labels: { severity: warning }

@@ -38,6 +38,14 @@ fn of_connector(status: &ConnectorStatus) {
     set("frazil_memory_limit_bytes", "The connector's memory.limit.", &[connector], limit);
     let has_failed = Some(u64::from(status.reload_error.is_some()));
     set("frazil_config_reload_failed", "1 while the settings in the file are not in force.", &[connector], has_failed);
+    let is_known = limit.is_some() && status.observed.trouble.is_none();
+    let missing = is_known.then_some(status.observed.missing_topics.len() as u64);
+    set(
+        "frazil_missing_topics",
+        "Listed topics that Kafka lacks, and patterns that match none.",
+        &[connector],
+        missing,
+    );
     for state in CONNECTOR_STATES {
         let is_so = Some(u64::from(status.state().eq_ignore_ascii_case(state)));
         set(

@@ -51,6 +51,7 @@ CASES = {
         {'frazil_table_staleness_seconds{connector="c",table="t"}': "10x90", "frazil_freshness_seconds": "0+60x90"},
     ),
     "FrazilReloadFailed": ({"frazil_config_reload_failed": "1x90"}, {"frazil_config_reload_failed": "1x70 0x20"}),
+    "FrazilTopicMissing": ({"frazil_missing_topics": "1x90"}, {"frazil_missing_topics": "1x70 0x20"}),
     "FrazilDeadLetters": ({"frazil_dead_letters_total": "0+0x75 1+0x15"}, {"frazil_dead_letters_total": "7+0x90"}),
     "FrazilDeleteFilesPileUp": (
         {"frazil_delete_files": "500+0x90", "frazil_data_files": "10+0x90"},

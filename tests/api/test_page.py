@@ -216,6 +216,7 @@ def test_a_mistyped_topic_is_not_green_and_the_lag_counts_a_table_not_created(ka
         expect(tile(page, "Tables")).to_have_text("Topic not found")
         expect(page.locator(".connector .error")).to_contain_text("no topic for typed.public.odrers.")
         expect(page.locator("#summary .running, .connector .running")).to_have_count(0)
+        assert worker.metric("frazil_missing_topics", connector="typed") == 1
 
         kafka.send(topic, [(None, b"{"), *plain(6)])
         expect(row_of(page, "typed_public.orders")).to_contain_text("not created yet")
