@@ -75,6 +75,8 @@ impl Reloader {
             }
             if let Some(connector) = &self.connector {
                 connector.set_reload_error(problem);
+            } else if let Some(worker) = &self.worker {
+                worker.set_reload_error(problem);
             }
         }
     }

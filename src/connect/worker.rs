@@ -26,6 +26,8 @@ struct Connectors {
     cluster_id: Option<String>,
     /// Why the topic cannot be read.
     trouble: Option<String>,
+    /// Why the settings under the posted connectors are not those in the worker's file.
+    reload_error: Option<String>,
 }
 
 struct Store {
@@ -110,7 +112,18 @@ impl Worker {
     }
 
     pub fn statuses(&self) -> Vec<ConnectorStatus> {
-        self.connectors().unwrap_or_default().values().map(|connector| connector.status()).collect()
+        let reload_error = self.listed().reload_error.clone();
+        let status_of = |connector: &Arc<Connector>| {
+            let mut status = connector.status();
+            status.reload_error = reload_error.clone().or(status.reload_error.take());
+            status
+        };
+        self.connectors().unwrap_or_default().values().map(status_of).collect()
+    }
+
+    /// For a file that describes no connector. Every posted one then shows the problem.
+    pub fn set_reload_error(&self, problem: Option<String>) {
+        self.listed().reload_error = problem.as_deref().map(safe_line);
     }
 
     pub fn cluster_id(&self) -> Option<String> {

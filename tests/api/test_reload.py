@@ -491,3 +491,7 @@ def test_posted_connectors_take_a_change_of_the_workers_file(frazil, serve, clic
 
     frazil.configure(memory={"limit": "512MiB"})
     worker.process.wait_until(lambda: "`memory.limit` needs a restart" in worker.process.output(), "the refusal", 30)
+    worker.wait_for_metric("frazil_config_reload_failed", 1, connector=clicks.name)
+    del frazil.settings["memory"]
+    frazil.configure()
+    worker.wait_for_metric("frazil_config_reload_failed", 0, connector=clicks.name)
