@@ -226,6 +226,22 @@ def test_a_mistyped_topic_is_not_green_and_the_lag_counts_a_table_not_created(ka
 
 
 @pytest.mark.full
+def test_a_stuck_table_is_not_said_to_be_caught_up_nor_to_be_missing_unless_that_is_known(feed, start):
+    feed.send(feed.orders.snapshot(1))
+    worker = start("run")
+    worker.wait_for_metric("frazil_table_rows", 1)
+    status = worker.call("GET", "/status")
+    [connector] = status["connectors"]
+    connector["tables"][0] |= {"state": "stuck", "lag": 0}
+    connector["not_created"] = [{"table": "shop.unseen", "state": "stuck", "error": "the store does not answer"}]
+    with browser.page() as page:
+        page.route(re.compile(r"/status\?"), lambda route: route.fulfill(json=status))
+        page.goto(worker.url)
+        expect(row_of(page, feed.table).locator("[data-label=Lag]")).to_contain_text("none seen")
+        expect(row_of(page, "shop.unseen")).to_contain_text("not loaded yet")
+
+
+@pytest.mark.full
 def test_no_table_is_expected_of_debeziums_own_topics(kafka, frazil, start):
     connector = Connector(kafka)
     connector.insert()

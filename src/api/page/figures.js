@@ -60,7 +60,7 @@ function chart(kind, history) {
 
 function lagNote(table) {
   if (table.lag == null) return "unknown";
-  if (table.lag === 0) return "caught up";
+  if (table.lag === 0) return ["stuck", "stopped"].includes(table.state) ? "none seen" : "caught up";
   return table.lag_seconds == null ? "waiting" : `for ${duration(table.lag_seconds)}`;
 }
 

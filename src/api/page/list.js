@@ -6,10 +6,14 @@ const FIRST_ROWS = 100;
 const COLUMNS = ["Table", "State", "Lag", "Rate", "Staleness", "Rows", "Files"];
 
 const addressOf = (fields) => `#${new URLSearchParams(Object.entries(fields).filter(([, value]) => value))}`;
-const formatOf = (table) =>
-  !table.created ? "not created yet" : table.mode === "append" ? "append only" : `${table.deletes} deletes`;
 const fileHealth = (table) =>
   table.file_warning ? html("div", { class: "quiet stuck toned" }, table.file_warning) : quiet("in good shape");
+
+function formatOf(table) {
+  // Only an expected table is known to be missing. Any other may exist in a catalog or store that does not answer.
+  if (!table.created) return table.expected ? "not created yet" : "not loaded yet";
+  return table.mode === "append" ? "append only" : `${table.deletes} deletes`;
+}
 
 function stateOf(table) {
   const letters = table.dead_letters > 0 && plural(table.dead_letters, "dead letter");
