@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use toml::{Table, Value};
 
-use super::hiding::needs_sighup;
 use super::naming::TableName;
 use super::secrets::secrets_in;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The sections that every table's settings begin with.
 const SHARED_SECTIONS: [&str; 5] = ["defaults", "maintenance", "changelog", "history", "types"];
@@ -96,6 +95,11 @@ impl Written {
         }
         Ok(())
     }
+}
+
+/// A refusal of settings that may be meant, and may come from a file that is being written.
+pub fn needs_sighup(what: &str) -> Error {
+    Error::bad_setting(format!("{what}; if the file is complete, send SIGHUP or restart"))
 }
 
 fn by_path(root: Table) -> BTreeMap<String, Value> {

@@ -4,15 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Config;
+use super::changes::needs_sighup;
 use super::layout::SinkLayout;
 use super::naming::TableName;
 use super::table::TableSettings;
-use crate::error::{Error, Result};
-
-/// A refusal of settings that may be meant, and may come from a file that is being written.
-pub fn needs_sighup(what: &str) -> Error {
-    Error::bad_setting(format!("{what}; if the file is complete, send SIGHUP or restart"))
-}
+use crate::error::Result;
 
 fn hidden_columns(settings: &TableSettings) -> BTreeSet<&str> {
     settings.exclude.hidden().chain(settings.layout.iter().flat_map(SinkLayout::hidden)).collect()
