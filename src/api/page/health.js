@@ -27,7 +27,7 @@ function assessed(table, connector) {
 }
 
 function tablesOf(connector) {
-  const tables = new Map((connector.expected_tables ?? []).map((table) => [table.name, { ...table, expected: true }]));
+  const tables = new Map((connector.expected_tables ?? []).map((table) => [table.name, table]));
   for (const { table: name, state, error } of connector.not_created) {
     tables.set(name, { ...tables.get(name), name, state, last_error: error });
   }

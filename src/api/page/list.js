@@ -10,8 +10,8 @@ const fileHealth = (table) =>
   table.file_warning ? html("div", { class: "quiet stuck toned" }, table.file_warning) : quiet("in good shape");
 
 function formatOf(table) {
-  // Only an expected table is known to be missing. Any other may exist in a catalog or store that does not answer.
-  if (!table.created) return table.expected ? "not created yet" : "not loaded yet";
+  // An expected table comes with its topics. Any other may exist, in a catalog or store that does not answer.
+  if (!table.created) return table.topics ? "not created yet" : "not loaded yet";
   return table.mode === "append" ? "append only" : `${table.deletes} deletes`;
 }
 
