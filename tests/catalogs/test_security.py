@@ -43,7 +43,7 @@ def test_a_rotated_certificate_is_read_again(shop, broker, authority):
     properties |= {"ssl.key.location": identity, "ssl.certificate.location": identity}
     shop.frazil.configure(kafka={"brokers": broker.mtls_brokers, "properties": properties})
     shop.sync()
-    with shop.frazil.start() as worker:
+    with shop.frazil.start("--listen", "off") as worker:
         shop.change()
         shop.wait_for(worker)
         authority.issue("rotated")
