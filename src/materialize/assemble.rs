@@ -299,7 +299,7 @@ fn rows_at_deletion(
         replayed_deletes: &replayed_deletes,
         notes_departures: true,
         first_applied: keys.len(),
-        skipped: &mut HashSet::new(),
+        skipped: &mut before.fold.values().flat_map(|memory| &memory.skipped).copied().collect(),
     };
     let folded = fold::fold(&window.events, &keys, &order::join(&window.events, selected.values()), rules);
     let version = |row: &Prior| Version {

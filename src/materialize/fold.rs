@@ -181,7 +181,8 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
         });
         let last = std::mem::replace(&mut folded.changes[place].event, at);
         let mut previous = std::mem::replace(&mut folded.changes[place].row, Prior::Absent);
-        if !rules.skipped.is_empty() && at < first_applied && rules.skipped.remove(&key) && event.op.writes_row() {
+        let follows_gap = !rules.skipped.is_empty() && at < first_applied && rules.skipped.remove(&key);
+        if follows_gap && event.op.writes_row() {
             previous = Prior::Absent;
         }
         if matches!((event.op, &previous), (Op::Create | Op::Read, Prior::Version(_))) && at < first_applied {
@@ -211,15 +212,17 @@ pub fn fold(events: &[Event], keys: &[Key], order: &[usize], mut rules: Rules<'_
             }
             None => folded.changes[place].reborn = true,
         }
+        // A key change must not take a value from before the dead letter either.
+        let row = if follows_gap { Prior::Absent } else { previous };
         let passed = last_applied.get(&key).is_some_and(|last| *last >= turn).then_some(key);
         if event.op == Op::Before {
-            moved_from = Some((at, Departure { row: previous, is_replay: false, passed }));
+            moved_from = Some((at, Departure { row, is_replay: false, passed }));
         } else if rules.notes_departures && !event.op.writes_row() && (event.position.is_some() || is_one_partition) {
             let is_replay = rules.replayed_deletes.binary_search(&at).is_ok();
             // An applied delete may be a replay too, and the first at its position removed the row.
             let may_repeat = is_replay || (at >= first_applied && event.position.is_some());
             if !may_repeat || !folded.departed.contains_key(&event.position) {
-                folded.departed.insert(event.position, Departure { row: previous, is_replay, passed });
+                folded.departed.insert(event.position, Departure { row, is_replay, passed });
             }
         }
     }

@@ -170,7 +170,7 @@ pub fn fold(
     chains: &mut HashMap<Key, Chain>,
     rules: &mut Rules<'_>,
 ) -> Findings {
-    let (mut found, mut departed) = (Findings::default(), HashMap::<Option<Position>, Option<Values>>::new());
+    let (mut found, mut departed) = (Findings::default(), HashMap::<Option<Position>, (Option<Values>, bool)>::new());
     let mut moved_from: Option<(usize, Option<Values>)> = None;
     for &at in order {
         let (event, time_ms, is_new) =
@@ -192,19 +192,28 @@ pub fn fold(
         let old_keys_row = moved_from.take().filter(|(before, _)| is_one_record(*before)).map(|(_, values)| values);
         chain.close_before(time_ms);
         chain.first = chain.first.or(is_new.then_some(at));
-        let follows_gap = is_new && event.op != Op::Before && rules.skipped.remove(&keys[at]);
+        // A deleted key keeps its mark, since the other half of a key change may come in a later cut.
+        let is_marked = if is_new && event.leaves_row() {
+            rules.skipped.remove(&keys[at])
+        } else {
+            rules.skipped.contains(&keys[at])
+        };
+        let follows_gap = is_new && is_marked;
         match event.op {
             Op::Skipped => _ = rules.skipped.insert(keys[at]),
             Op::Before if keys.get(at + 1) == Some(&keys[at]) && is_one_record(at + 1) => {}
-            Op::Before => moved_from = Some((at, chain.close(time_ms))),
-            _ if !event.leaves_row() => _ = departed.insert(event.position, chain.close(time_ms)),
+            Op::Before => moved_from = Some((at, chain.close(time_ms).filter(|_| !follows_gap))),
+            _ if !event.leaves_row() => {
+                departed.insert(event.position, (chain.close(time_ms).filter(|_| !follows_gap), is_marked));
+            }
             op => {
                 let current = chain.current();
                 let last = current.as_ref().and_then(|own| own.event).filter(|_| is_new && op != Op::Update);
                 found.overwrites.extend(last.map(|last| (last, at)));
                 // An insert lacks a value only when it is half of a key change.
-                let moved =
-                    old_keys_row.or_else(|| departed.get(&event.position).filter(|_| op == Op::Create).cloned());
+                let deleted = departed.get(&event.position).filter(|_| op == Op::Create);
+                let deleted = deleted.map(|(values, is_marked)| values.clone().filter(|_| !(is_new && *is_marked)));
+                let moved = old_keys_row.or(deleted);
                 let previous = moved.unwrap_or_else(|| current.filter(|_| !follows_gap).map(|own| own.values.clone()));
                 let values = values_of(window, at, previous.as_ref(), rules, &mut found);
                 write(chain, values, (at, time_ms), rules, &window.batches);
