@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::swap::epoch_of;
 use crate::catalog::{self, Access, Catalog};
 use crate::change::Offsets;
 use crate::config::{Config, DeadLetterTarget, TableName};
-use crate::dead_letters::{DeadLetter, Failures, Place, read_stored, remove_stored};
+use crate::dead_letters::{DeadLetter, Place, read_stored, remove_stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::query::{find_own_table, load_all};
 use crate::table::Table;
@@ -20,6 +21,7 @@ pub struct Reader {
     pub name: TableName,
     pub topics: BTreeSet<String>,
     pub has_route: bool,
+    pub epoch: u32,
 }
 
 /// A letter does not name its table, so it belongs to all that read its topic.
@@ -35,6 +37,7 @@ impl<'a> Readers<'a> {
         let reader = async |table: Table, profile: Profile| Reader {
             name: table.name.clone(),
             topics: profile.topics,
+            epoch: epoch_of(&table),
             has_route: table.settings().shaping.route.is_some(),
         };
         let (tables, unloadable) = load_all(config, catalog, reader).await?;
@@ -128,22 +131,24 @@ pub async fn list_dead_letters(config: &Config, table: Option<&str>) -> Result<V
     Ok(group_by_cause(find_letters(config, table).await?.2))
 }
 
-/// Takes out the letters between two offsets that a rebuild of `main` did not find bad again, unless another table
+/// Takes out the letters between two offsets that a rebuild of `main` has not found `unsettled`, unless another table
 /// still needs them.
 pub async fn remove_rebuilt(
     config: &Config,
     main: &mut Table,
     (from, until): (&Offsets, &Offsets),
-    failures: &Failures,
+    unsettled: &BTreeSet<Place>,
 ) -> Result<()> {
     let letters = read_stored(config, main.catalog()).await?;
     let is_settled = |place: &Place| {
-        until.passed(&place.0, place.1) && !from.passed(&place.0, place.1) && !failures.contains_key(place)
+        until.passed(&place.0, place.1) && !from.passed(&place.0, place.1) && !unsettled.contains(place)
     };
     let mut places: BTreeSet<Place> = letters.into_iter().map(|letter| letter.place).filter(is_settled).collect();
     if !places.is_empty() {
         let readers = Readers::load(config, main.catalog()).await?;
-        places.retain(|(at, _)| readers.why_it_stays(&at.topic, |name| *name == main.name).is_none());
+        // A command that has followed may have found the records bad again.
+        let is_current = readers.tables.iter().any(|own| own.name == main.name && own.epoch == epoch_of(main));
+        places.retain(|(at, _)| is_current && readers.why_it_stays(&at.topic, |name| *name == main.name).is_none());
     }
     if !places.is_empty() {
         main.set_properties([(LETTERS_EPOCH.to_owned(), main.state()?.epoch.to_string())].into()).await?;

@@ -1,6 +1,6 @@
 //! Folds a table's topics again from their earliest offsets, and swaps the result in with one commit.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use iceberg::spec::Schema;
@@ -15,7 +15,7 @@ use super::target::find_table_to_rewrite;
 use crate::change::{Cause, Offsets};
 use crate::config::{Config, Mode, Rules};
 use crate::coordinator::{exclusion, shaping};
-use crate::dead_letters::{DeadLetters, Failures};
+use crate::dead_letters::{DeadLetters, Failures, Place, check_are_stored, read_stored};
 use crate::error::{Error, Result};
 use crate::maintain::Work;
 use crate::observe::TableStates;
@@ -63,6 +63,8 @@ pub struct Rebuilding {
     pub dead_letters: Option<DeadLetters>,
     /// The bad records that the fold has met.
     pub failures: Failures,
+    /// Whether the fold has met a whole snapshot, which replaces all earlier changes.
+    has_met_snapshot: bool,
 }
 
 impl Rebuilding {
@@ -95,6 +97,7 @@ impl Rebuilding {
             generation,
             dead_letters,
             failures,
+            has_met_snapshot: false,
         })
     }
 
@@ -153,9 +156,8 @@ impl Rebuilding {
         let mut copy =
             refold.create(main, profile, &State::default(), &transform::changed_columns(&self.outdated)).await?;
         let may_be_compacted = input.may_be_compacted().await?;
-        // All shards meet the same bad records.
-        let is_first = copy.settings().shard.as_ref().is_none_or(|own| own.shard.is_first());
-        let dead_letters = self.dead_letters.take_if(|_| is_first);
+        // Each shard stores them, since a registry may lack a schema while only one of them runs.
+        let dead_letters = self.dead_letters.take();
         self.failures = refold.fold_source(&mut copy, input, limit, dead_letters, &request.shutdown).await?;
         // A copy never waits, and counts what the topic leaves undecided.
         let mut undecided = copy.state()?.losses;
@@ -173,6 +175,7 @@ impl Rebuilding {
             lacks_values: copy.state()?.losses.contains_key(&Cause::UnavailableValue),
             may_lack_snapshot_rows: !self.failures.is_empty() && view.all_starts().iter().any(|(_, start)| start > 0),
         };
+        self.has_met_snapshot = held.snapshot;
         let keeps_history = profile.mode == Mode::Append || profile.keeps_versions || main.settings().soft_deletes;
         if let Some(loss) = held.loss(keeps_history).filter(|_| !request.accept_loss) {
             return Ok(Refolded::Refused(Error::stop(format!("{} is unchanged: {loss}", main.name))));
@@ -206,7 +209,8 @@ impl Rebuilding {
 
     /// Returns the table, and how many rows it has now.
     pub async fn commit(mut self, config: &Config, mut swap: Swap) -> Result<(Table, u64)> {
-        if let Err(error) = self.check_rules().await {
+        let checked = check_are_stored(config, self.main.catalog(), &self.failures).await;
+        if let Err(error) = checked.and(self.check_rules().await) {
             self.main.delete_files(swap.files().iter().map(|new| new.file.file_path().to_owned()).collect()).await?;
             return Err(error);
         }
@@ -230,18 +234,26 @@ impl Rebuilding {
 
 pub async fn rebuild_table(config: &Config, request: &RebuildRequest<'_>) -> Result<Rebuilt> {
     let mut own = Rebuilding::open(config, request.table).await?;
-    let refold = Refold::new(config, &own.main, &own.profile).await?;
+    let mut refold = Refold::new(config, &own.main, &own.profile).await?;
+    let check = read_stored(config, own.main.catalog()).await.map(|letters| refold.compare_with(&letters));
     let (input, view) = refold.open_source(request.dump).await?;
     let copy = match own.fold(&refold, input, &view, None, request).await? {
         Refolded::Accepted(copy) => copy,
         Refolded::Refused(refusal) => return Err(refusal),
     };
     let swap = own.swap_for(config, &copy, &view).await?;
-    let (until, failures) = (swap.state.offsets.clone(), std::mem::take(&mut own.failures));
+    let (until, has_met_snapshot) = (swap.state.offsets.clone(), own.has_met_snapshot);
+    let mut unsettled: BTreeSet<Place> = own.failures.keys().cloned().collect();
+    let bad_records = unsettled.len();
     let (mut table, rows) = own.commit(config, swap).await?;
     // Where no loss was accepted, a snapshot has replaced the changes that Kafka no longer has.
     let from = if request.accept_loss { view.all_starts() } else { Offsets::default() };
-    let removed = remove_rebuilt(config, &mut table, (&from, &until), &failures).await;
+    let removal = async {
+        // Nothing but a snapshot settles a letter from before its topic was recreated.
+        unsettled.extend(check?.recreated().into_iter().filter(|_| !has_met_snapshot));
+        remove_rebuilt(config, &mut table, (&from, &until), &unsettled).await
+    };
+    let removed = removal.await;
     removed.map_err(|error| error.at(format_args!("{} is rebuilt, but its dead letters all stay", table.name)))?;
-    Ok(Rebuilt { table, rows, bad_records: failures.len() })
+    Ok(Rebuilt { table, rows, bad_records })
 }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::catalog::{self, Access};
-use crate::change::{Column, ColumnType, Offsets, RowShard, Shard};
+use crate::catalog::{self, Access, NewTable};
+use crate::change::{Column, ColumnType, Offsets, RowShard, Shard, with_write_defaults};
 use crate::config::{
     Config, DeadLetterTarget, DeleteFormat, INTERNAL_NAMESPACE, Mode, TableName, TableSettings, nearest,
 };
 use crate::coordinator::setup::new_table;
-use crate::dead_letters::{DeadLetters, Failures};
+use crate::dead_letters::{DeadLetter, DeadLetters, Failures, LetterCheck};
 use crate::error::{Error, Result};
 use crate::materialize::answers::ANSWERS;
 use crate::materialize::{Identity, IndexBudget, Materializer, identity};
@@ -29,6 +29,7 @@ use crate::table::state::State;
 
 pub struct Refold {
     pub config: Arc<Config>,
+    letter_check: Option<Arc<LetterCheck>>,
     directory: tempfile::TempDir,
     _lock: File,
 }
@@ -100,7 +101,7 @@ impl Refold {
             ..TableSettings::clone(main.settings())
         };
         let config = Arc::new(config.for_refold(&main.name, &settings, topics, directory.path()));
-        Ok(Self { config, directory, _lock: lock })
+        Ok(Self { config, letter_check: None, directory, _lock: lock })
     }
 
     /// For a file that is to be removed with the copy.
@@ -120,6 +121,11 @@ impl Refold {
         Arc::make_mut(&mut self.config).dead_letters = Some(target);
     }
 
+    /// The fold will compare these letters with the records at their places.
+    pub fn compare_with(&mut self, letters: &[DeadLetter]) -> Arc<LetterCheck> {
+        self.letter_check.insert(Arc::new(LetterCheck::new(letters))).clone()
+    }
+
     /// An empty table with the columns and key of `main`, which begins at `origin`. The columns in `untyped` take
     /// their types from its records.
     pub async fn create(
@@ -129,6 +135,28 @@ impl Refold {
         origin: &State,
         untyped: &BTreeSet<String>,
     ) -> Result<Table> {
+        let mut table = self.describe(main, profile, origin, untyped)?;
+        table.schema = with_write_defaults(&table.schema, main.schema())?;
+        self.create_as(main, table).await
+    }
+
+    /// The rows of a changelog have their `write-default`s already.
+    pub async fn create_for_changelog(&self, main: &Table, profile: &Profile, origin: &State) -> Result<Table> {
+        self.create_as(main, self.describe(main, profile, origin, &BTreeSet::new())?).await
+    }
+
+    async fn create_as(&self, main: &Table, table: NewTable) -> Result<Table> {
+        let catalog = catalog::connect(&self.config, Access::Create).await?;
+        Table::create(&catalog, &main.name, &self.config.settings_of(&main.name), table).await
+    }
+
+    fn describe(
+        &self,
+        main: &Table,
+        profile: &Profile,
+        origin: &State,
+        untyped: &BTreeSet<String>,
+    ) -> Result<NewTable> {
         let column = |own: &Column| match untyped.contains(&own.name) {
             true => Column::inferred(&own.name, ColumnType::Unknown),
             false => without_ids(own),
@@ -149,7 +177,7 @@ impl Refold {
         table
             .properties
             .extend(main.metadata().properties().get(ANSWERS).map(|json| (ANSWERS.to_owned(), json.clone())));
-        Table::create(&catalog::connect(&self.config, Access::Create).await?, &main.name, &settings, table).await
+        Ok(table)
     }
 
     /// The table's topics, read without joining the consumer group.
@@ -173,6 +201,7 @@ impl Refold {
         let dead_letters = dead_letters.or(DeadLetters::new(&config, &catalog)?).map(|own| own.noting_in(&noted));
         let folded = Pipeline {
             dead_letters,
+            letter_check: self.letter_check.clone(),
             previous_sink: None,
             awaited: Vec::new(),
             config,

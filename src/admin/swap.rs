@@ -30,12 +30,15 @@ pub fn epoch_of(table: &Table) -> u32 {
     table.state().map_or(0, |state| state.epoch)
 }
 
-/// A new epoch tells running workers that their offsets, and the changelog, no longer count.
+/// A new epoch tells running workers that their offsets, and the changelog, no longer count. It is above that of
+/// any snapshot that the table could be taken to, on any branch, so that each of those shows that it lacks this commit.
 pub async fn next_epoch(main: &Table) -> Result<u32> {
-    Ok(epoch_of(main).max(changelog::load(main).await?.as_ref().map_or(0, epoch_of)) + 1)
+    let of_snapshots = main.metadata().snapshots().filter_map(|own| Some(State::in_summary(own).ok()??.epoch));
+    let highest = of_snapshots.chain(main.property(profile::LETTERS_EPOCH)).fold(epoch_of(main), u32::max);
+    Ok(highest.max(changelog::load(main).await?.as_ref().map_or(0, epoch_of)) + 1)
 }
 
-/// After a rollback an epoch's number is used again, so an earlier entry must not stay.
+/// An epoch's number may be used again once its snapshots have expired, so an earlier entry must not stay.
 pub fn whole_epoch_property(main: &Table, epoch: u32, has_whole_history: bool) -> Option<(String, String)> {
     let value = if has_whole_history { epoch.to_string() } else { "none".to_owned() };
     let is_needed = has_whole_history || main.metadata().properties().contains_key(WHOLE_EPOCH);
@@ -159,17 +162,16 @@ impl Writer for Swap {
         if self.planned_in != epoch_of(main) {
             return Err(Error::stop("another rebuild or a replay has finished meanwhile; run the command again"));
         }
-        if self.kind == SwapKind::Replay {
-            check_not_past(main, &self.state.offsets)?;
-        }
         let epoch = next_epoch(main).await?;
-        let state = stored_state::bound(main, State { epoch, ..self.state.clone() }).await?;
-        let mut properties = self.properties.clone();
+        let (mut state, mut properties) = (State { epoch, ..self.state.clone() }, self.properties.clone());
         properties.extend(whole_epoch_property(main, epoch, self.has_whole_history));
-        // After a rollback the property is ahead of the table, which a rebuild mends.
-        if self.kind == SwapKind::Replay || main.property::<u32>(profile::LETTERS_EPOCH) > Some(epoch) {
+        if self.kind == SwapKind::Replay {
+            check_not_past(main, &state.offsets)?;
+            (state.positions_epoch, state.point) = (Some(epoch), None);
+            state.replayed_epoch = main.state()?.is_unbroken().then_some(epoch);
             properties.insert(profile::LETTERS_EPOCH.to_owned(), epoch.to_string());
         }
+        let state = stored_state::bound(main, state).await?;
         let removed = main.contents().await?.files().cloned().collect();
         Ok(Some(
             Edit {

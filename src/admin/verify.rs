@@ -162,14 +162,8 @@ impl Verifier<'_> {
     async fn against_changelog(&mut self, log: &Table) -> Result<()> {
         let (range, cut) = (log.state()?, self.main.state()?.offsets);
         let refold = self.refold().await?;
-        let copy = refold
-            .create(
-                self.main,
-                self.profile,
-                &State { offsets: range.start.clone(), epoch: range.epoch, ..State::default() },
-                &BTreeSet::new(),
-            )
-            .await?;
+        let origin = State { offsets: range.start.clone(), epoch: range.epoch, ..State::default() };
+        let copy = refold.create_for_changelog(self.main, self.profile, &origin).await?;
         let copy = refold.fold_changelog(copy, self.main.clone(), log.clone(), cut).await?;
         let is_complete = began_empty(self.main)? && range.start.is_empty();
         let claim = if is_complete {

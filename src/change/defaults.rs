@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray, StructArray, new_null_array};
-use iceberg::spec::{Literal, NestedField, PrimitiveLiteral, Type};
+use iceberg::spec::{
+    ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveLiteral, Schema, StructType, Type,
+};
 
 use super::cast::cast;
 use super::kind::{Column, ColumnType};
@@ -42,4 +44,39 @@ pub fn value_of(
         }
     };
     cast(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), kind, Unit::Micros)
+}
+
+fn field_with_defaults(field: &NestedField, from: &NestedField) -> NestedFieldRef {
+    let field_type = match (&*field.field_type, &*from.field_type) {
+        (Type::Struct(own), Type::Struct(theirs)) => Type::Struct(StructType::new(fields_with_defaults(own, theirs))),
+        (Type::List(own), Type::List(theirs)) => {
+            Type::List(ListType::new(field_with_defaults(&own.element_field, &theirs.element_field)))
+        }
+        (Type::Map(own), Type::Map(theirs)) => {
+            Type::Map(MapType::new(own.key_field.clone(), field_with_defaults(&own.value_field, &theirs.value_field)))
+        }
+        (own, theirs) if own == theirs => own.clone(),
+        _ => return Arc::new(field.clone()),
+    };
+    // A struct's default says only that it is not null. Its values are those of its fields.
+    let write_default = match (&from.write_default, &field_type) {
+        (Some(Literal::Struct(_)), Type::Struct(own)) => {
+            Some(Literal::Struct(own.fields().iter().map(|_| None).collect()))
+        }
+        (default, _) => default.clone(),
+    };
+    Arc::new(NestedField { field_type: Box::new(field_type), write_default, ..field.clone() })
+}
+
+fn fields_with_defaults(fields: &StructType, from: &StructType) -> Vec<NestedFieldRef> {
+    let field = |own: &NestedFieldRef| {
+        from.field_by_name(&own.name).map_or_else(|| own.clone(), |theirs| field_with_defaults(own, theirs))
+    };
+    fields.fields().iter().map(field).collect()
+}
+
+/// `schema` with the `write-default` of each field of `from` that has the same name and type, at any depth.
+pub fn with_write_defaults(schema: &Schema, from: &Schema) -> Result<Schema> {
+    let builder = Schema::builder().with_fields(fields_with_defaults(schema.as_struct(), from.as_struct()));
+    Ok(builder.with_identifier_field_ids(schema.identifier_field_ids()).build()?)
 }

@@ -27,7 +27,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray};
 
 pub use self::cast::{absent, cast, cast_to_column, conform, kind_of, repeat};
 pub use self::cause::Cause;
-pub use self::defaults::value_of;
+pub use self::defaults::{value_of, with_write_defaults};
 pub use self::erased::{Cutoff, ErasedKeys, KeyColumns};
 pub use self::event::{Event, Flag, Op, Position, SnapshotMark, SourceOrder};
 pub use self::key::{Key, hash_keys, hash_rows};

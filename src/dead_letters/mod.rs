@@ -6,11 +6,12 @@
 
 mod dump;
 mod records;
+mod recreated;
 mod stored;
 mod table;
 mod topic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rdkafka::producer::BaseProducer;
@@ -18,6 +19,7 @@ use tokio::sync::Mutex;
 
 pub use self::dump::write_dump;
 pub use self::records::BadRecords;
+pub use self::recreated::LetterCheck;
 pub use self::stored::{DeadLetter, Place, load as load_table, read_stored, remove_stored};
 use self::table::append;
 use self::topic::produce;
@@ -42,6 +44,18 @@ pub fn check_has_removed_letters(main: &Table) -> Result<()> {
          changes; roll it forward, or run `frazil rebuild`, or remove the table property {} to do without them",
         profile::LETTERS_EPOCH
     )))
+}
+
+/// Fails if the letter of one of these records is gone. A commit that lacks their changes must leave a way back.
+pub async fn check_are_stored(config: &Config, catalog: &Arc<dyn Catalog>, lacking: &Failures) -> Result<()> {
+    if lacking.is_empty() || matches!(config.dead_letter_target, DeadLetterTarget::Topic(_)) {
+        return Ok(());
+    }
+    let stored: BTreeSet<Place> = read_stored(config, catalog).await?.into_iter().map(|letter| letter.place).collect();
+    if lacking.keys().all(|place| stored.contains(place)) {
+        return Ok(());
+    }
+    Err(Error::stop("some of its dead letters were removed meanwhile; run the command again"))
 }
 
 pub struct DeadLetters {

@@ -18,7 +18,7 @@ use crate::change::schema::SchemaBuilder;
 use crate::change::{Column, ColumnType, Record, TopicPartition, conform};
 use crate::config::{TableName, TableSettings};
 use crate::error::{Error, Result};
-use crate::table::{Change, Edit, FileReader, NewFile, Selection, Table, TableWriter, Writer, profile};
+use crate::table::{Change, Edit, LiveRows, NewFile, Table, TableWriter, Writer, profile};
 
 fn header_columns() -> Vec<Column> {
     vec![Column::new("key", ColumnType::String), Column::new("value", ColumnType::Binary)]
@@ -72,6 +72,15 @@ fn arrays(bad_records: &[BadRecord<'_>]) -> Result<Vec<ArrayRef>> {
     ])
 }
 
+/// From the first four columns.
+fn identities(arrays: &[ArrayRef]) -> impl Iterator<Item = (TopicPartition, i64, Option<i64>)> {
+    let (topics, partitions, offsets) =
+        (arrays[0].as_string::<i32>(), arrays[1].as_primitive::<Int32Type>(), arrays[2].as_primitive::<Int64Type>());
+    arrays[3].as_primitive::<TimestampMicrosecondType>().iter().enumerate().map(move |(row, timestamp)| {
+        (TopicPartition::new(topics.value(row), partitions.value(row)), offsets.value(row), timestamp)
+    })
+}
+
 /// A crash between this commit and the table's own brings the same records again; those are left out.
 async fn not_stored_yet<'a>(table: &Table, bad_records: &'a BadRecords) -> Result<Vec<BadRecord<'a>>> {
     let stored_columns = table.columns()?;
@@ -93,26 +102,18 @@ async fn not_stored_yet<'a>(table: &Table, bad_records: &'a BadRecords) -> Resul
         .collect();
     let repeated: BTreeSet<i64> =
         fresh.keys().filter(|(at, offset, _)| reached.passed(at, *offset)).map(|(_, offset, _)| *offset).collect();
-    let contents = table.contents().await?;
-    for entry in contents.data().filter(|entry| {
-        !repeated.is_empty()
-            && identity[2]
-                .id
-                .and_then(|id| entry.integer_bounds(id))
-                .is_none_or(|(low, high)| repeated.range(low..=high).next().is_some())
+    // A letter that an engine has deleted is stored again.
+    let live =
+        if repeated.is_empty() { LiveRows::default() } else { LiveRows::load(table, &table.contents().await?).await? };
+    for file in live.files.values().filter(|file| {
+        let bounds = identity[2].id.and_then(|id| file.entry.integer_bounds(id));
+        bounds.is_none_or(|(low, high)| repeated.range(low..=high).next().is_some())
     }) {
-        let arrays = FileReader::open(table, entry, &identity, Selection::All).await?.collect().await?;
-        let (topics, partitions, offsets) = (
-            arrays[0].as_string::<i32>(),
-            arrays[1].as_primitive::<Int32Type>(),
-            arrays[2].as_primitive::<Int64Type>(),
-        );
-        for (row, timestamp) in arrays[3].as_primitive::<TimestampMicrosecondType>().iter().enumerate() {
-            fresh.remove(&(
-                TopicPartition::new(topics.value(row), partitions.value(row)),
-                offsets.value(row),
-                timestamp,
-            ));
+        let mut reader = file.open(table, &identity).await?;
+        while let Some(arrays) = reader.next().await? {
+            for letter in identities(&arrays) {
+                fresh.remove(&letter);
+            }
         }
     }
     Ok(bad_records

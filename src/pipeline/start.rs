@@ -62,6 +62,7 @@ pub async fn run(
         catalog,
         source,
         dead_letters,
+        letter_check: None,
         previous_sink: Some(previous_sink),
         awaited,
         states,

@@ -22,7 +22,7 @@ use crate::catalog::Catalog;
 use crate::change::Offsets;
 use crate::config::{Config, TableName};
 use crate::coordinator::PreviousSink;
-use crate::dead_letters::DeadLetters;
+use crate::dead_letters::{DeadLetters, LetterCheck};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{self, Health, TableStates};
 use crate::publish::Mirrors;
@@ -33,6 +33,8 @@ pub struct Pipeline {
     pub catalog: Arc<dyn Catalog>,
     pub source: Arc<dyn Source>,
     pub dead_letters: Option<DeadLetters>,
+    /// For a fold that is to settle stored letters.
+    pub letter_check: Option<Arc<LetterCheck>>,
     /// Where tables with `start = "connect"` begin.
     pub previous_sink: Option<Arc<dyn PreviousSink>>,
     /// Tables that have settings, and no topic yet.
@@ -52,17 +54,17 @@ impl Pipeline {
     }
 
     pub(super) async fn run_under(self, controls: Option<&Controls>) -> Result<()> {
-        let Self { config, catalog, source, dead_letters, previous_sink, awaited, states, until_idle, limit, shutdown } =
-            self;
+        let Self { config, catalog, source, awaited, states, until_idle, shutdown, .. } = self;
         warn_of_awaited(&awaited);
         let ingest = IngestServices {
             catalog,
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
-            dead_letters,
+            dead_letters: self.dead_letters,
+            letter_check: self.letter_check,
             has_new_dead_letters: Arc::default(),
             exclusions: ExclusionCheck::new(&config, source.clone(), awaited, !until_idle)?,
-            previous_sink,
-            limit,
+            previous_sink: self.previous_sink,
+            limit: self.limit,
             records: Arc::default(),
             reloaded: controls.map(|controls| controls.reloaded.subscribe()),
         };
@@ -265,6 +267,7 @@ impl Tables<'_> {
             catalog: old.catalog.clone(),
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
             dead_letters: DeadLetters::new(&config, &old.catalog)?,
+            letter_check: None,
             has_new_dead_letters: old.has_new_dead_letters.clone(),
             exclusions: ExclusionCheck::new(&config, self.process.source.clone(), awaited, true)?,
             previous_sink: old.previous_sink.clone(),

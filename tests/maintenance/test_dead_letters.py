@@ -9,59 +9,13 @@ import pytest
 from bed.frazil import FORMATS, Frazil
 from bed.jobs.sink import DEAD_LETTERS, ITEMS, Sink, assert_mentions, rebuild
 from bed.stream.debezium import PLACEHOLDER, Table, snapshot
-from bed.stream.dump import Record, flatten, wire
+from bed.stream.dump import flatten, wire
 from bed.stream.encoding import Converter
 from bed.stream.schemas import STRING
 from bed.tables.stored import Stored
 from erasure.kills import kill_after_commits, start
+from maintenance.letters import JUNK, letters, replay, trim
 from transactions.shop import LINES, Shop, whole
-
-JUNK = Record("shop.public.items", None, b"junk")
-
-
-@pytest.fixture
-def lacking(sink, registry, avro):
-    """The schemas that the registry denies. The key's has the id 1, and the value's 2."""
-    sink.configure(errors={"tolerance": "all"})
-    denied, answer = set(), registry.answer
-
-    def deny(method, path, *rest):
-        is_denied = any(path == f"/schemas/ids/{number}" for number in denied)
-        return (404, {"error_code": 40403, "message": "Schema not found"}) if is_denied else answer(method, path, *rest)
-
-    registry.answer = deny
-    return denied
-
-
-@pytest.fixture
-def set_aside(sink, lacking):
-    """Feeds records while the registry lacks their schema."""
-
-    def feed(*records, to=sink):
-        lacking.add(2)
-        to.feed(*records)
-        lacking.clear()
-
-    return feed
-
-
-def replay(sink, *arguments, lost=0, status=0):
-    """From a topic whose first `lost` records are gone."""
-    retained = sink.dump.with_name("retained.jsonl")
-    retained.write_bytes(b"".join(sink.dump.read_bytes().splitlines(keepends=True)[lost:]))
-    return sink.frazil.call("dead-letters", "replay", *arguments, "--from-file", retained, status=status).stdout
-
-
-def trim(sink):
-    """Empties the changelog. Returns the name of the keys table."""
-    sink.configure(changelog={"retention": "0s"})
-    sink.frazil.call("maintain")
-    [keys] = (name for name in sink.locations() if name.endswith("_keys"))
-    return keys
-
-
-def letters(sink):
-    return sorted(sink.arrow(DEAD_LETTERS)["offset"].to_pylist())
 
 
 @pytest.mark.parametrize("mode", ["upsert", pytest.param("append", marks=pytest.mark.full)])

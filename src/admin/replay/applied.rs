@@ -14,6 +14,10 @@ use crate::materialize::Identity;
 use crate::stored_state::positions::{self, LastEvent};
 use crate::table::{Entry, Table, profile};
 
+pub fn place_of(event: &Event) -> Place {
+    (event.at.clone(), event.offset)
+}
+
 /// Whether `event` is known to have happened after `other`, an event of the same key.
 pub fn is_newer(event: &Event, other: &Event) -> bool {
     if event.at != other.at {
@@ -35,6 +39,8 @@ pub fn is_whole(event: &Event) -> bool {
 pub struct Newest {
     pub change: Option<Event>,
     pub whole_change: Option<Event>,
+    /// Whether a change may have been the first half of a key change.
+    pub may_have_moved: bool,
     /// Its dead letters, where their key could be read.
     letters: BTreeSet<Place>,
 }
@@ -42,11 +48,12 @@ pub struct Newest {
 impl Newest {
     fn note(&mut self, event: &Event) {
         if event.op == Op::Skipped {
-            self.letters.insert((event.at.clone(), event.offset));
+            self.letters.insert(place_of(event));
         }
         if matches!(event.op, Op::Tombstone | Op::Skipped | Op::Truncate) || event.is_erased() {
             return;
         }
+        self.may_have_moved |= matches!(event.op, Op::Delete | Op::Before);
         let wins = |last: &Option<Event>| !last.as_ref().is_some_and(|last| event.loses_to(last));
         if wins(&self.change) {
             self.change = Some(event.clone());
@@ -120,13 +127,20 @@ impl Applied {
 
     /// Whether nothing of `event` would be left in the key's row. The keys table does not say whether an update was whole.
     pub fn replaces(&self, key: Key, event: &Event) -> bool {
-        let (logged, place) = (self.logged.get(&key), (event.at.clone(), event.offset));
-        // Unless the table knew that it lacked this update, a key change may have taken an outdated TOAST value elsewhere.
-        if event.op == Op::Update && !logged.is_some_and(|newest| newest.letters.contains(&place)) {
-            return false;
-        }
-        logged.is_some_and(|newest| newest.replaces(event))
+        self.logged.get(&key).is_some_and(|newest| newest.replaces(event))
             || self.last_changes(key, event).iter().any(|last| last.op == Op::Delete && is_newer(last, event))
+    }
+
+    /// Whether a key change may have taken a TOAST value from before one of the key's letters to another row. It cannot
+    /// if the table knew that it lacked the update.
+    pub fn may_have_spread(&self, key: Key, letters: &[Event]) -> bool {
+        let was_noted =
+            |letter: &Event| self.logged.get(&key).is_some_and(|own| own.letters.contains(&place_of(letter)));
+        // A replay that was killed may have stored a letter's own position.
+        let is_letter = |last: &Event| letters.iter().any(|letter| place_of(letter) == place_of(last));
+        let mut updates = letters.iter().filter(|letter| letter.op == Op::Update && !was_noted(letter));
+        updates
+            .any(|letter| self.last_changes(key, letter).iter().any(|last| !is_newer(letter, last) && !is_letter(last)))
     }
 }
 

@@ -21,12 +21,18 @@ use crate::stored_state;
 use crate::table::profile::Profile;
 use crate::table::state::State;
 
+const MAY_DEPEND: &str = "Kafka no longer has its record, and a newer change of its row may depend on its TOAST values";
+
 #[derive(Debug, PartialEq)]
 enum Verdict {
     Lands,
     /// A newer change has left nothing of it.
     Replaced,
     Stays(&'static str),
+}
+
+fn is_truncated(letter: &Event, memory: &FoldMemory) -> bool {
+    memory.truncate.is_some_and(|truncate| letter.source_order().is_older_than(&truncate))
 }
 
 /// `letter` is the newest of its key, and `applied` are the table's last changes of that key.
@@ -39,12 +45,10 @@ fn judge(letter: &Event, applied: &[Event], memory: &FoldMemory) -> Verdict {
         letter.schema.as_ref().is_none_or(|own| own.columns.is_empty() || own.id == present.id)
             && earlier.iter().all(|version| follows(version.since))
     });
-    if memory.truncate.is_some_and(|truncate| order.is_older_than(&truncate)) {
-        Verdict::Replaced
-    } else if !memory.truncate.is_none_or(follows) || !memory.snapshot.is_none_or(|own| follows(own.source_order)) {
+    if !memory.truncate.is_none_or(follows) || !memory.snapshot.is_none_or(|own| follows(own.source_order)) {
         Verdict::Stays("Kafka no longer has its record, and a snapshot or a truncate may be newer")
     } else if !applied.iter().all(is_older) {
-        Verdict::Stays("Kafka no longer has its record, and a newer change of its row may depend on its TOAST values")
+        Verdict::Stays(MAY_DEPEND)
     } else if !is_whole(letter) {
         Verdict::Stays("Kafka no longer has its record, which lacks an unchanged TOAST value")
     } else if !has_present_schema {
@@ -89,8 +93,7 @@ impl Expired<'_> {
         let folded = stored_state::expand(&copy, copy.state()?).await?;
         patch::check_folds(main, &self.base.state, &copy, &folded)?;
         let memory = self.base.state.fold.values().next().cloned().unwrap_or_default();
-        // These records are the letters' own, so their timestamps need no check.
-        let patch = patch::plan(&copy, key, &memory, &Offsets::default(), &wanted, &Default::default(), left).await?;
+        let patch = patch::plan(&copy, key, &memory, &Offsets::default(), &wanted, left).await?;
         let mut new = Replacements::new(copy, &folded, key, patch).await?;
         let keys: HashSet<Key> = new.keys.keys().copied().collect();
         let identity = identity(&main.columns()?, key, main.settings());
@@ -102,6 +105,8 @@ impl Expired<'_> {
             let rival = self.from_kafka.and_then(|others| others.keys.get(key));
             let verdict = match (&own.change, rival) {
                 (None, _) => Verdict::Stays("Kafka no longer has its record, a tombstone without its delete"),
+                (Some(letter), _) if is_truncated(letter, &memory) => Verdict::Replaced,
+                _ if applied.may_have_spread(*key, &own.letters) => Verdict::Stays(MAY_DEPEND),
                 (Some(letter), _) if applied.replaces(*key, letter) => Verdict::Replaced,
                 (Some(letter), None) => judge(letter, &applied.last_changes(*key, letter), &memory),
                 (Some(letter), Some(rival)) if rival.change.as_ref().is_some_and(|other| is_newer(other, letter)) => {
@@ -110,7 +115,7 @@ impl Expired<'_> {
                 (Some(_), Some(_)) => Verdict::Stays("another letter of its row has gone first; replay again"),
             };
             if let Verdict::Stays(why) = verdict {
-                left.extend(own.letters.iter().map(|place| (place.clone(), why.to_owned())));
+                left.extend(own.failures(why));
             }
             verdict == Verdict::Lands
         });

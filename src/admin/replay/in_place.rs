@@ -9,13 +9,13 @@ use arrow::array::{ArrayRef, BooleanArray};
 use hashbrown::{HashMap, HashSet};
 use roaring::RoaringBitmap;
 
-use super::applied::{has_all_positions, newest_in, newest_logged};
+use super::applied::{has_all_positions, newest_in, newest_logged, place_of};
 use super::patch::Patch;
 use crate::admin::rebuild::Rebuilding;
 use crate::admin::swap::{key_property, next_epoch, whole_epoch_property, widen};
 use crate::change::{Column, Event, Key, Offsets, conform};
 use crate::config::Config;
-use crate::dead_letters::{Failures, Place};
+use crate::dead_letters::{Failures, Place, check_are_stored};
 use crate::error::{Error, Result};
 use crate::materialize::deletes::{Touched, remove_rows};
 use crate::materialize::{Identity, effective_format, identity};
@@ -29,11 +29,17 @@ use crate::{changelog, stored_state};
 
 /// What is known of a key whose row is to be replaced.
 pub struct Replacement {
-    pub letters: Vec<Place>,
+    pub letters: Vec<Event>,
     /// The change that the new row is from. None if the key has had only tombstones.
     pub change: Option<Event>,
     /// Whether a later change of the key is still a dead letter.
     pub is_skipped: bool,
+}
+
+impl Replacement {
+    pub fn failures(&self, why: &str) -> impl Iterator<Item = (Place, String)> {
+        self.letters.iter().map(move |letter| (place_of(letter), why.to_owned()))
+    }
 }
 
 /// Keys that are to have a copy's rows.
@@ -161,9 +167,8 @@ impl Attempts {
             let changed = newest_in(&log, files.clone(), &self.identity, &wanted, &self.cut, &state.offsets).await?;
             for (key, newest) in changed {
                 let Some(own) = self.keys.remove(&key) else { continue };
-                if !own.change.as_ref().is_some_and(|change| newest.replaces(change)) {
-                    let why = "its row has changed meanwhile; replay again";
-                    left.extend(own.letters.into_iter().map(|place| (place, why.to_owned())));
+                if newest.may_have_moved || !own.change.as_ref().is_some_and(|change| newest.replaces(change)) {
+                    left.extend(own.failures("its row has changed meanwhile; replay again"));
                 }
             }
         }
@@ -263,6 +268,7 @@ pub async fn replace_rows(
     for new in all {
         attempts.add(&own.main, new, budget_bytes).await?;
     }
+    check_are_stored(config, own.main.catalog(), left).await?;
     let mut retries = Retries::for_conflicts();
     loop {
         own.check_rules().await?;

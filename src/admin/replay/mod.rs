@@ -10,6 +10,7 @@ mod patch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use hashbrown::HashSet;
 use tokio_util::sync::CancellationToken;
@@ -22,10 +23,12 @@ use super::letters::{LetterGroup, Readers, find_letters, group_by_cause};
 use super::publish::follow;
 use super::rebuild::{RebuildRequest, Rebuilding, Refolded};
 use super::refold::Refold;
-use super::swap::{Swap, SwapKind, check_not_past};
+use super::swap::{Swap, SwapKind, check_not_past, epoch_of};
 use crate::change::{Key, Offsets};
 use crate::config::{Config, TableName};
-use crate::dead_letters::{DeadLetter, Failures, Place, check_has_removed_letters, read_stored, remove_stored};
+use crate::dead_letters::{
+    DeadLetter, Failures, LetterCheck, Place, check_has_removed_letters, read_stored, remove_stored,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::materialize::identity;
 use crate::source::{Input, View};
@@ -65,7 +68,7 @@ struct Replay<'a> {
     request: RebuildRequest<'a>,
     /// The letters of its topics, as they were after the table's offsets were read.
     letters: BTreeSet<Place>,
-    times: patch::LetterTimes,
+    check: Arc<LetterCheck>,
 }
 
 impl Replay<'_> {
@@ -75,9 +78,17 @@ impl Replay<'_> {
             return Err(Error::stop("the replay has not reached the table's offsets"));
         }
         if let Some(((at, offset), cause)) = failures.iter().find(|(place, _)| !self.letters.contains(*place)) {
-            return Err(Error::stop(format!("{at} offset {offset} is no dead letter, but is bad now: {cause}")));
+            return Err(Error::stop(format!(
+                "{at} offset {offset} is no dead letter, but is bad now: {cause}. If its letter was deleted, `frazil rebuild` stores it again"
+            )));
         }
         Ok(())
+    }
+
+    /// Complete once the fold has ended.
+    fn of_recreated_topics(&self) -> Failures {
+        let why = "its topic was recreated, and another record has its offset now";
+        self.check.recreated().into_iter().map(|place| (place, why.to_owned())).collect()
     }
 
     fn past_the_cut(&self) -> Failures {
@@ -96,7 +107,7 @@ impl Replay<'_> {
         let mut wanted = self.letters.clone();
         wanted.retain(|place| !left.contains_key(place) && !starts.passed(&place.0, place.1));
         let memory = self.base.state.fold.values().next().cloned().unwrap_or_default();
-        let patch = patch::plan(copy, key, &memory, starts, &wanted, &self.times, left).await?;
+        let patch = patch::plan(copy, key, &memory, starts, &wanted, left).await?;
         Replacements::new(copy.clone(), &folded, key, patch).await
     }
 
@@ -125,6 +136,7 @@ impl Replay<'_> {
         self.check_fold(&copy, &self.own.failures)?;
         let mut left = self.past_the_cut();
         left.extend(self.own.failures.clone());
+        left.extend(self.of_recreated_topics());
         if left.len() == self.letters.len() {
             return Ok((left, None));
         }
@@ -136,10 +148,7 @@ impl Replay<'_> {
         check_not_past(&self.own.main, &cut)?;
         // The changelog is about to start anew. As at a trim, the keys table takes over, so that late events still lose.
         positions::store_of_copy(&self.own.main, &copy, None, self.config.memory_limit / 32).await?;
-        let (epoch, swap) = (self.base.state.epoch, self.own.swap_for(self.config, &copy, view).await?);
-        let mut swap = Swap { kind: SwapKind::Replay, ..swap };
-        (swap.state.positions_epoch, swap.state.point) = (Some(epoch + 1), None);
-        swap.state.replayed_epoch = self.base.state.is_unbroken().then_some(epoch + 1);
+        let swap = Swap { kind: SwapKind::Replay, ..self.own.swap_for(self.config, &copy, view).await? };
         Ok((left, Some(self.own.commit(self.config, swap).await?.0)))
     }
 
@@ -151,6 +160,7 @@ impl Replay<'_> {
         let failures = self.refold.fold_source(&mut copy, input, limit, None, &self.request.shutdown).await?;
         self.check_fold(&copy, &failures)?;
         left.extend(failures);
+        left.extend(self.of_recreated_topics());
         let mut new = self.plan(&copy, starts, left).await?;
         // A letter may be a change that the connector has sent again, after a newer one that has expired since.
         let keys: HashSet<Key> = new.keys.keys().copied().collect();
@@ -165,7 +175,11 @@ impl Replay<'_> {
 
     /// Folds what is left of the topic, and then the letters from before that. The table's changelog ends at `read`.
     async fn fold_end(self, input: Input, view: &View, read: &Offsets) -> Result<(Failures, Option<Table>)> {
-        let (starts, mut left, mut all) = (view.all_starts(), self.past_the_cut(), Vec::<Replacements>::new());
+        let (mut starts, mut left, mut all) = (view.all_starts(), self.past_the_cut(), Vec::<Replacements>::new());
+        // A bad record from before the table's start is no letter of it, and would end the replay.
+        if self.base.state.is_unbroken() {
+            starts.raise_to(&profile::origin(self.base.table.metadata())?.offsets);
+        }
         let mut letters = self.letters.clone();
         letters.retain(|(at, offset)| starts.passed(at, *offset));
         if letters.len() + left.len() < self.letters.len() {
@@ -221,12 +235,11 @@ async fn replay_table(
     let logged = changelog::load(&own.main).await?.map(|log| log.state()).transpose()?;
     let read = logged.filter(|log| changelog::continues(log, &state)).map_or(state.offsets.clone(), |log| log.offsets);
     // Letters are stored before the commit that passes them, so all before `read` are among these.
-    let (stored, mut times) = (read_stored(config, own.main.catalog()).await?, patch::LetterTimes::new());
-    for letter in stored.into_iter().filter(|letter| own.profile.topics.contains(&*letter.place.0.topic)) {
-        times.entry(letter.place).or_default().extend(letter.timestamp_ms);
-    }
-    let letters: BTreeSet<Place> = times.keys().cloned().collect();
+    let mut stored = read_stored(config, own.main.catalog()).await?;
+    stored.retain(|letter| own.profile.topics.contains(&*letter.place.0.topic));
     let mut refold = Refold::new(config, &own.main, &own.profile).await?;
+    let check = refold.compare_with(&stored);
+    let letters: BTreeSet<Place> = stored.into_iter().map(|letter| letter.place).collect();
     refold.tolerate_bad_records();
     let (input, view) = refold.open_source(request.dump).await?;
     let is_whole = holds_whole_history(&own.main, &view)?;
@@ -244,7 +257,7 @@ async fn replay_table(
         RebuildRequest { table: name, dump: request.dump, accept_loss: false, shutdown: request.shutdown.clone() };
     let state = stored_state::expand(&own.main, state).await?;
     let base = Base { table: own.main.clone(), state, cut, has_whole_history: is_whole };
-    let replay = Replay { config, own, base, refold, request, letters: letters.clone(), times };
+    let replay = Replay { config, own, base, refold, request, letters: letters.clone(), check };
     let (left, changed) = match is_whole {
         true => replay.fold_all(input, &view).await?,
         false => replay.fold_end(input, &view, &read).await?,
@@ -255,7 +268,8 @@ async fn replay_table(
 pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -> Result<Replayed> {
     let (catalog, only, letters) = find_letters(config, request.table).await?;
     let readers = Readers::load(config, &catalog).await?;
-    let (mut reasons, mut landed) = (Failures::new(), BTreeMap::<TableName, BTreeSet<Place>>::new());
+    // The letters whose changes each table has, in the epoch that the replay has left it in.
+    let (mut reasons, mut landed) = (Failures::new(), BTreeMap::<TableName, (u32, BTreeSet<Place>)>::new());
     for table in readers.tables.iter().filter(|table| only.as_ref().is_none_or(|name| *name == table.name)) {
         let own: Vec<&Place> =
             letters.iter().map(|letter| &letter.place).filter(|(at, _)| table.topics.contains(&*at.topic)).collect();
@@ -269,7 +283,7 @@ pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -
         match replay_table(config, &table.name.to_string(), request).await {
             Ok((mut places, left, changed)) => {
                 places.retain(|place| !left.contains_key(place));
-                landed.insert(table.name.clone(), places);
+                landed.insert(table.name.clone(), (changed.as_ref().map_or(table.epoch, epoch_of), places));
                 reasons.extend(left);
                 if let Some(mut main) = changed {
                     follow(config, &mut main).await?;
@@ -284,9 +298,16 @@ pub async fn replay_dead_letters(config: &Config, request: &ReplayRequest<'_>) -
     }
     // A table may have been created meanwhile.
     let readers = Readers::load(config, &catalog).await?;
+    for table in &readers.tables {
+        // That command may have found the records bad again, and have counted on their letters.
+        if let Some((_, places)) = landed.get(&table.name).filter(|(epoch, _)| *epoch != table.epoch) {
+            let why = format!("table {} was rebuilt, replayed or rolled back meanwhile; replay again", table.name);
+            reasons.extend(places.iter().map(|place| (place.clone(), why.clone())));
+        }
+    }
     let (mut done, mut left) = (BTreeSet::new(), Vec::new());
     for DeadLetter { place, timestamp_ms, .. } in letters {
-        let has_it = |name: &TableName| landed.get(name).is_some_and(|places| places.contains(&place));
+        let has_it = |name: &TableName| landed.get(name).is_some_and(|(_, places)| places.contains(&place));
         let cause = reasons.get(&place).cloned().or_else(|| readers.why_it_stays(&place.0.topic, has_it));
         if cause.is_some() {
             left.push(DeadLetter { place, timestamp_ms, cause });

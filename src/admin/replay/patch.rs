@@ -70,15 +70,20 @@ impl Surroundings<'_> {
             let mut evidence = self.firsts.get(&at.partition).into_iter().chain(applied);
             start > 0 && at != event.at && !evidence.any(|other| other.is_older_than(&order))
         });
-        let has_new_schema = event.schema.as_ref().is_some_and(|schema| {
-            !schema.columns.is_empty() && !self.memory.schemas.iter().any(|known| known.id == schema.id)
-        });
+        // Any other schema than that of its time, or the next, would have changed the other rows too.
+        let versions = &self.memory.schemas;
+        let next = versions.iter().rposition(|own| !order.is_older_than(&own.since)).map_or(0, |at| at + 1);
+        let mut expected = versions.iter().take(next + 1).skip(next.saturating_sub(1));
+        let has_new_schema = event
+            .schema
+            .as_ref()
+            .is_some_and(|own| !own.columns.is_empty() && !expected.any(|known| known.id == own.id));
         if event.op == Op::Truncate || event.is_in_full_snapshot() {
             Some("it is a truncate or part of a snapshot, which needs the topic's whole history")
         } else if may_have_lost_newer {
             Some("another partition may have lost a newer change of its row")
         } else if has_new_schema {
-            Some("the table has not met its source schema yet; replay again after a later change")
+            Some("the table has not followed its source schema; replay again after a change with it, or rebuild")
         } else if self.memory.key.as_ref().is_some_and(|(_, since)| order.is_older_than(since)) {
             Some("it is older than the table's present key")
         } else {
@@ -87,13 +92,10 @@ impl Surroundings<'_> {
     }
 }
 
-/// The timestamps of the letters at each place. There are several only if the topic was recreated.
-pub type LetterTimes = BTreeMap<Place, Vec<i64>>;
-
 #[derive(Default)]
 pub struct Patch {
     /// The keys whose rows are to be the copy's, each with its letters.
-    pub letters: HashMap<Key, Vec<Place>>,
+    pub letters: HashMap<Key, Vec<Event>>,
 }
 
 /// Those of the keys that have an unchanged TOAST value which no earlier change in the copy's changelog gives, or
@@ -106,7 +108,7 @@ async fn lacking_values(copy: &Table, log: &Table, key: &[String], keys: &HashSe
     let mut reader = changelog::read(log, &identity.columns).await?;
     while let Some(changelog::Batch { events, arrays, .. }) = reader.next().await? {
         // The two halves of a key change share a position.
-        let is_move = |event: &&Event| event.op == Op::Create && event.unavailable.is_some();
+        let is_move = |event: &&Event| event.unavailable.is_some() && (event.op == Op::Create || event.leaves_row());
         moves.extend(events.iter().filter(is_move).filter_map(|event| event.position));
         for (event, key) in events.iter().zip(identity.hash(&arrays)).filter(|(_, key)| keys.contains(key)) {
             if !event.leaves_row() {
@@ -131,7 +133,6 @@ pub async fn plan(
     memory: &FoldMemory,
     starts: &Offsets,
     letters: &BTreeSet<Place>,
-    times: &LetterTimes,
     undecided: &mut Failures,
 ) -> Result<Patch> {
     let (mut around, mut patch) = (Surroundings { memory, starts, firsts: BTreeMap::new() }, Patch::default());
@@ -162,18 +163,15 @@ pub async fn plan(
             let lacks_value = lacking
                 .contains(hash)
                 .then_some("an unchanged TOAST value of its row is gone, or has moved to another key");
-            let is_another =
-                times.get(place).into_iter().flatten().any(|ms| event.timestamp_ms.is_some_and(|own| own != *ms));
-            let is_replaced = is_another.then_some("its topic was recreated, and another record has its offset now");
-            is_replaced.or(around.objection(event)).or(lacks_value)
+            around.objection(event).or(lacks_value)
         });
         if let Some(why) = objection {
             undecided.insert(place.clone(), why.to_owned());
             continue;
         }
         // An erased event has lost its key, and has nothing to apply.
-        for (_, hash) in events.iter().filter(|(event, _)| !event.is_erased()) {
-            patch.letters.entry(*hash).or_default().push(place.clone());
+        for (event, hash) in events.iter().filter(|(event, _)| !event.is_erased()) {
+            patch.letters.entry(*hash).or_default().push(event.clone());
         }
     }
     Ok(patch)

@@ -10,7 +10,7 @@ use crate::catalog::Catalog;
 use crate::change::Offsets;
 use crate::changelog::CachedFile;
 use crate::coordinator::PreviousSink;
-use crate::dead_letters::DeadLetters;
+use crate::dead_letters::{DeadLetters, LetterCheck};
 use crate::pipeline::channels::Channels;
 use crate::pipeline::controls::Reloaded;
 use crate::pipeline::exclusions::ExclusionCheck;
@@ -27,6 +27,7 @@ pub struct IngestServices {
     pub catalog: Arc<dyn Catalog>,
     pub registry: Option<Registry>,
     pub dead_letters: Option<DeadLetters>,
+    pub letter_check: Option<Arc<LetterCheck>>,
     pub has_new_dead_letters: Arc<AtomicBool>,
     pub exclusions: ExclusionCheck,
     pub previous_sink: Option<Arc<dyn PreviousSink>>,

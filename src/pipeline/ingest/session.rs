@@ -335,6 +335,9 @@ impl<'a> Ingest<'a> {
     pub fn note_read(&mut self, chunk: &Chunk, reached: Offset) {
         self.spans.entry(chunk.at.clone()).and_modify(|span| span.to = Some(reached));
         self.context.run.has_read(&chunk.at, reached);
+        if let Some(check) = &self.context.services.letter_check {
+            check.compare(&chunk.at, (chunk.from.unwrap_or(0), reached), &chunk.records);
+        }
         self.context.services.records.fetch_add(chunk.records.len() as u64, Relaxed);
         crate::observe::metrics::read(&self.context.run.name, &chunk.records);
         let buffered = self.decoders.values().map(Decoder::memory_size).sum::<usize>() + self.bad_records.memory_size();

@@ -72,6 +72,7 @@ impl Worker {
             until_idle: false,
             limit: None,
             dead_letters: None,
+            letter_check: None,
             previous_sink: None,
             awaited: Vec::new(),
             shutdown: shutdown.clone(),
