@@ -27,6 +27,10 @@ def test_a_key_change_takes_no_value_from_before_a_letter(sink, source, set_asid
         delete = []
     sink.wait("unavailable_value", delete, insert)
     assert 2 not in sink.column("v")
+    if (mode, commits) == ("upsert", "one"):
+        replay(sink)
+        sink.feed()
+        assert (sink.column("v"), letters(sink)) == ({2: "letter"}, [])
 
 
 @pytest.mark.full
@@ -57,7 +61,7 @@ def test_an_expired_letter_whose_row_has_moved_stays_beside_a_newer_one(sink, so
     sink.feed(source.insert(id=1, v="again"))
     lacking.clear()
     sink.feed(source.insert(id=3, v="later"))
-    assert_mentions(replay(sink, lost=lost, status=1), "TOAST")
+    assert_mentions(replay(sink, lost=lost, status=1), "Kafka no longer has its record")
     assert 1 in letters(sink)
 
 
