@@ -136,7 +136,7 @@ class Site:
             return wait_until(checked, what, 180)
         except TimeoutError as error:
             logs = "".join(f"\n{worker.name}:\n{worker.process.output()[-1500:]}" for worker in self.workers)
-            raise TimeoutError(f"{error}{logs}") from None
+            raise TimeoutError(f"{error}, with {len(self.producer)} records not delivered yet{logs}") from None
 
     def keep_changing(self, seconds: float) -> None:
         end = time.monotonic() + seconds
