@@ -260,7 +260,8 @@ def test_what_a_killed_run_left_is_removed(sink, source, items, deletes):
     assert lost <= items.on_disk()
     items.maintain(*SWEEP)
     # The kill can leave a metadata file empty, and such a file does not say whose it is.
-    assert {path for path in items.on_disk() if path.stat().st_size} == items.named()
+    empty = {path for path in items.on_disk() if path.name.endswith(".metadata.json") and not path.stat().st_size}
+    assert items.on_disk() - empty == items.named()
     assert sink.column("v") == {1: "b", 2: "a"}
 
 
